@@ -1,0 +1,33 @@
+"""A differentiable cost model for tensor-program schedules.
+
+`_PUBLIC` is the whole public surface; every other name may change. Names load on first use, so importing the
+package does not import JAX.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_PUBLIC = {
+    "CostModelError": "errors",
+    "Hardware": "hardware",
+    "Target": "hardware",
+    "load_hardware": "hardware",
+    "Graph": "graph.graph",
+    "te": "graph.te",
+    "register_workload": "graph.workloads",
+    "workload": "graph.workloads",
+}
+__all__ = sorted(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'costmodel' has no attribute {name!r}")
+    module = importlib.import_module(f"costmodel.{_PUBLIC[name]}")
+    return module if _PUBLIC[name].endswith(f".{name}") and not hasattr(module, name) else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

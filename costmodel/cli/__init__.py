@@ -1,0 +1,50 @@
+"""The command line. Each command is a module that parses, calls `costmodel.api` and prints.
+
+Commands import the API inside their function, so that `--help` does not import JAX.
+"""
+
+import importlib
+import logging
+import os
+import sys
+
+import typer
+
+from costmodel.cli.output import printable
+from costmodel.errors import CostModelError, log
+
+_COMMANDS: list[str] = []
+
+app = typer.Typer(
+    help="A differentiable cost model for tensor-program schedules.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _name in _COMMANDS:
+    app.command(_name)(importlib.import_module(f"costmodel.cli.{_name}").command)
+
+
+@app.callback()
+def _options() -> None:
+    pass
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+def main() -> None:
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="costmodel")
+    except CostModelError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

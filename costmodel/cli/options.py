@@ -1,0 +1,41 @@
+"""Arguments that several commands share."""
+
+import ast
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from costmodel.errors import CostModelError
+
+Logs = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="LOGS...", help="Log files or folders: plain, .gz or .xz.", show_default=False),
+]
+ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or the name of a shipped model.")]
+Tasks = Annotated[list[Path] | None, typer.Option("--tasks", help="A task pickle that defines the logs' workloads.")]
+Workloads = Annotated[
+    list[Path] | None, typer.Option("--workloads", metavar="FILE.py", help="A Python file that registers workloads.")
+]
+Lists = Annotated[list[Path] | None, typer.Option("--list", metavar="FILE", help="A file of log paths, one a line.")]
+Machine = Annotated[
+    str | None, typer.Option("--hardware", metavar="NAME|FILE", help="The machine: a shipped name or a TOML file.")
+]
+SameMachine = Annotated[bool, typer.Option("--same-machine", help="Pool one task's records across folders.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Stop at the first bad line instead of skipping it.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON for programs instead of tables.")]
+Seed = Annotated[int, typer.Option("--seed", min=0, help="The same seed gives the same result.")]
+
+
+def keywords(pairs: list[str] | None) -> dict[str, Any]:
+    """`["n=512", "padding=1,0", "bias=true", "layout=NCHW"]` as keyword arguments."""
+    found: dict[str, Any] = {}
+    for pair in pairs or []:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise CostModelError(f"{pair!r} is not of the form key=value. Write it as, for example, n=512.")
+        try:
+            found[key] = ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text.lower(), text))
+        except (ValueError, SyntaxError):
+            found[key] = text
+    return found

@@ -1,0 +1,40 @@
+"""Results on standard output. Text from users' files is never taken for markup or terminal codes."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+
+def printable(text: str) -> str:
+    """`text` with control characters, other than newline and tab, spelled out."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(printable(text))
+
+
+def emit(value: Any) -> None:
+    """One line of JSON. A number that is not finite becomes null."""
+    print(msgspec.json.encode(value).decode())
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> None:
+    """A table for people. Floats get four significant digits, and None a dash."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = list(rows)
+    grid = Table(title=title and Text(printable(title)), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for n, name in enumerate(columns):
+        words = any(isinstance(row[n], str) for row in rows)
+        grid.add_column(Text(name), justify="left" if words else "right", overflow="fold", no_wrap=not words)
+    for row in rows:
+        cells = ("-" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row)
+        grid.add_row(*(Text(printable(cell)) for cell in cells))
+    console = Console()
+    (console if console.is_terminal else Console(width=160)).print(grid)

@@ -1,0 +1,62 @@
+"""Reading text as people save it, and writing files so that a crash never leaves half of one."""
+
+import codecs
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from costmodel.errors import CostModelError
+
+PathLike = str | os.PathLike[str]
+
+
+def encoding_of(start: bytes) -> str:
+    """UTF-16 if the bytes open with its mark, as files from PowerShell do; else UTF-8, with or without a mark."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def read_bytes(path: PathLike) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise CostModelError(f"{path}: cannot read it ({error.strerror}). Check the path.") from error
+
+
+def read_text(path: PathLike) -> str:
+    data = read_bytes(path)
+    try:
+        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise CostModelError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[BinaryIO]:
+    """A binary file that replaces `path` only once it is whole and on disk."""
+    path = Path(path)
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise CostModelError(
+            f"{path}: cannot write it ({error.strerror}). Any earlier file is untouched; "
+            "free some space or choose another path."
+        ) from error
+
+
+def write(path: PathLike, content: str | bytes) -> None:
+    """Write a whole file atomically."""
+    with atomic(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)

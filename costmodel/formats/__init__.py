@@ -1,0 +1,1 @@
+"""Other people's files: Ansor logs and TenSet task files."""

@@ -1,0 +1,107 @@
+"""A whole computation, with its operations numbered as TVM numbers them."""
+
+import hashlib
+import heapq
+import json
+from collections.abc import Sequence
+from functools import cached_property
+
+from costmodel.errors import CostModelError
+from costmodel.graph.analysis import Analysis
+from costmodel.graph.expr import Binary
+from costmodel.graph.flops import count_flops
+from costmodel.graph.tensor import Operation, Tensor
+
+MAX_OPERATIONS = 1024
+
+
+class Graph:
+    """What to compute. `tensors` are the kernel's arguments, inputs and outputs alike.
+
+    `ops` lists every operation in the order by which a log's steps count stages. `key` is the workload key that
+    logs name the graph by; without one it is a digest of the graph, followed by the arguments' shapes.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor] | Tensor, key: str | None = None) -> None:
+        self.tensors = tuple(tensors) if isinstance(tensors, list | tuple) else (tensors,)
+        if not self.tensors or not all(isinstance(tensor, Tensor) for tensor in self.tensors):
+            raise CostModelError(f"A graph is made from a list of tensors, such as [A, B, C], not from {tensors!r}.")
+        self.ops = _topological_order(self.tensors)
+        if not any(op.body for op in self.ops):
+            raise CostModelError("This graph computes nothing. List its output among the tensors.")
+        self._key = key
+
+    @cached_property
+    def key(self) -> str:
+        if self._key is not None:
+            return self._key
+        reductions = [[(axis.start, axis.extent) for axis in op.reduce_axis] for op in self.ops]
+        wiring = [[self.ops.index(tensor.op) for tensor in op.inputs] for op in self.ops]
+        digest = hashlib.sha256(f"{self}{reductions}{wiring}".encode()).hexdigest()[:32]
+        return json.dumps([digest, *(tensor.shape for tensor in self.tensors)])
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The placeholders: those listed in `tensors` in that order, then any others."""
+        listed = self.tensors + tuple(op.outputs[0] for op in self.ops)
+        return tuple(dict.fromkeys(tensor for tensor in listed if not tensor.op.body))
+
+    @cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """The computed tensors among `tensors`."""
+        return tuple(dict.fromkeys(tensor for tensor in self.tensors if tensor.op.body))
+
+    @cached_property
+    def analysis(self) -> Analysis:
+        return Analysis(self.ops)
+
+    @cached_property
+    def flops(self) -> int:
+        return sum(map(count_flops, self.ops))
+
+    def __str__(self) -> str:
+        return "\n".join(line for op in self.ops for line in _lines(op))
+
+    def __repr__(self) -> str:
+        return f"Graph({self.key})"
+
+
+def _lines(op: Operation) -> list[str]:
+    if not op.body:
+        return [f"{op.name} = placeholder({list(op.shape)}, {op.dtypes[0]})"]
+    lines = []
+    for tensor, value in zip(op.outputs, op.body):
+        text = repr(value)
+        if op.reducer:
+            result = op.reducer.result[tensor.index]
+            names = {"+": "sum", "*": "product", "max": "max", "min": "min"}
+            name = names[result.op] if isinstance(result, Binary) and result.op in names else f"reduce[{result!r}]"
+            axes = ", ".join(f"{axis.name}: {axis.extent}" for axis in op.reduce_axis)
+            text = f"{name}({text} over {axes}{'' if op.where is None else f' where {op.where!r}'})"
+        lines.append(f"{tensor.name}[{', '.join(f'{axis.name}: {axis.extent}' for axis in op.axis)}] = {text}")
+    return lines
+
+
+def _topological_order(tensors: Sequence[Tensor]) -> tuple[Operation, ...]:
+    """Of the operations that are ready, the one that a depth-first search from the last tensor meets last."""
+    met: dict[Operation, int] = {}
+    stack = [tensor.op for tensor in tensors]
+    while stack:
+        op = stack.pop()
+        if op not in met:
+            met[op] = len(met)
+            stack += [tensor.op for tensor in op.inputs]
+    if len(met) > MAX_OPERATIONS:
+        raise CostModelError(f"A graph has {len(met)} operations; the limit is {MAX_OPERATIONS}. Split it into tasks.")
+    by_rank = list(met)
+    waiting = {op: {tensor.op for tensor in op.inputs} for op in met}
+    ready = sorted(-rank for op, rank in met.items() if not waiting[op])
+    order = []
+    while ready:
+        order.append(done := by_rank[-heapq.heappop(ready)])
+        for op, needs in waiting.items():
+            if done in needs:
+                needs.remove(done)
+                if not needs:
+                    heapq.heappush(ready, -met[op])
+    return tuple(order)

@@ -1,0 +1,1 @@
+"""The network, the analytic model and the model file."""

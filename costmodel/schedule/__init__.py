@@ -1,0 +1,1 @@
+"""Steps, sketches, bounds and lowering."""

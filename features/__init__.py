@@ -1,0 +1,1 @@
+"""Tables to feature tensors: pure array code."""
