@@ -13,7 +13,7 @@ import typer
 from costmodel.cli.output import printable
 from costmodel.errors import CostModelError, log
 
-_COMMANDS: list[str] = []
+_COMMANDS = ["demo", "features", "train", "rank", "eval", "show", "explain", "tune", "collect", "experiment", "tiling"]
 
 app = typer.Typer(
     help="A differentiable cost model for tensor-program schedules.",
@@ -23,6 +23,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name in _COMMANDS:
+    if not os.path.exists(os.path.join(os.path.dirname(__file__), f"{_name}.py")):
+        continue
     app.command(_name)(importlib.import_module(f"costmodel.cli.{_name}").command)
 
 
