@@ -18,6 +18,12 @@ _PUBLIC = {
     "te": "graph.te",
     "register_workload": "graph.workloads",
     "workload": "graph.workloads",
+    "Sketch": "schedule.sketch",
+    "Schedule": "schedule.sketch",
+    "Record": "formats.log",
+    "read_log": "formats.log",
+    "write_log": "formats.log",
+    "read_tasks": "formats.tasks",
 }
 __all__ = sorted(_PUBLIC)
 

@@ -1,6 +1,6 @@
 """Integer expressions as linear forms."""
 
-from costmodel.graph.expr import Binary, Cast, Const, Expr, Var, is_float
+from costmodel.graph.expr import Binary, Cast, Const, Expr, Select, Var, is_float
 
 
 def affine(node: Expr) -> tuple[dict[Var, int], int] | None:
@@ -13,6 +13,8 @@ def affine(node: Expr) -> tuple[dict[Var, int], int] | None:
         return {node: 1}, 0
     if isinstance(node, Cast) and node.dtype in ("int32", "int64"):
         return affine(node.args[0])
+    if isinstance(node, Select) and isinstance(node.args[0], Const):
+        return affine(node.args[1] if node.args[0] else node.args[2])
     if not (isinstance(node, Binary) and node.op in ("+", "-", "*")):
         return None
     left, right = map(affine, node.args)

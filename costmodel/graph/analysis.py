@@ -18,6 +18,7 @@ class Analysis:
                 self._reads[op].setdefault(load.tensor.op, []).append(load)
             for producer in self._reads[op]:
                 self._readers[producer].append(op)
+        self.sinks = frozenset(op for op in ops if op.body and not self._readers[op])
 
     def producers(self, op: Operation, inlined: Collection[Operation] = ()) -> list[Operation]:
         """The operations that `op` reads, seen through those that are inlined."""
@@ -28,7 +29,7 @@ class Analysis:
         return self._through(op, inlined, self._readers.__getitem__)
 
     def is_output(self, op: Operation) -> bool:
-        return bool(op.body) and not self._readers[op]
+        return op in self.sinks
 
     def is_simple_access(self, op: Operation) -> bool:
         """Every index is a constant, or one of the spatial axes plus a constant."""

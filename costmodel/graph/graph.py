@@ -26,7 +26,7 @@ class Graph:
         self.tensors = tuple(tensors) if isinstance(tensors, list | tuple) else (tensors,)
         if not self.tensors or not all(isinstance(tensor, Tensor) for tensor in self.tensors):
             raise CostModelError(f"A graph is made from a list of tensors, such as [A, B, C], not from {tensors!r}.")
-        self.ops = _topological_order(self.tensors)
+        self.ops = _numbered(self.tensors)
         if not any(op.body for op in self.ops):
             raise CostModelError("This graph computes nothing. List its output among the tensors.")
         self._key = key
@@ -80,6 +80,21 @@ def _lines(op: Operation) -> list[str]:
             text = f"{name}({text} over {axes}{'' if op.where is None else f' where {op.where!r}'})"
         lines.append(f"{tensor.name}[{', '.join(f'{axis.name}: {axis.extent}' for axis in op.axis)}] = {text}")
     return lines
+
+
+def _numbered(tensors: Sequence[Tensor]) -> tuple[Operation, ...]:
+    """Each operation after those it reads, in order of first mention, starting from each output in turn."""
+    ops = _topological_order(tensors)
+    read = {tensor.op for op in ops for tensor in op.inputs}
+    order: dict[Operation, None] = {}
+    stack = [op for op in reversed(ops) if op.body and op not in read]
+    while stack:
+        waiting = next((tensor.op for tensor in stack[-1].inputs if tensor.op not in order), None)
+        if waiting is None:
+            order[stack.pop()] = None
+        else:
+            stack.append(waiting)
+    return tuple(order)
 
 
 def _topological_order(tensors: Sequence[Tensor]) -> tuple[Operation, ...]:

@@ -1,0 +1,168 @@
+"""Ansor logs, v0.2 to v0.6: one JSON object a line."""
+
+import gzip
+import io
+import json
+import lzma
+import math
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from costmodel import files
+from costmodel.errors import CostModelError, log
+from costmodel.files import PathLike
+from costmodel.hardware import Limits, Target
+from costmodel.schedule.sketch import Schedule
+from costmodel.schedule.steps import Step, is_open
+
+MAX_LINE = 1 << 20
+MAX_LOG = 16 << 30
+"""Characters in one line, and in one log once decompressed."""
+
+FAILED_COST = 1e10
+ERRORS = (
+    "success", "instantiation error", "host compile error", "device compile error", "run error", "wrong answer",
+    "build time-out", "run time-out", "unknown error",
+)  # fmt: skip
+_VERSIONS = ("v0.2", "v0.3", "v0.4", "v0.5", "v0.6")
+
+
+class Record(msgspec.Struct, frozen=True):
+    """A schedule's steps with its measured times in seconds. `error` indexes `ERRORS`; `line` counts from 1."""
+
+    key: str
+    target: Target
+    steps: tuple[Step, ...]
+    costs: tuple[float, ...] = (0.0,)
+    error: int = 0
+    wall_seconds: float = 0
+    timestamp: float = 0
+    host: str = ""
+    input_names: tuple[str, ...] = ()
+    line: int = 0
+
+    @classmethod
+    def of(
+        cls, schedule: Schedule, costs: Sequence[float] = (0.0,), error: int = 0, wall_seconds: float = 0
+    ) -> "Record":
+        """The record of a schedule: by default, one that was never measured."""
+        times = (FAILED_COST,) if error else tuple(map(float, costs))
+        sketch = schedule.sketch
+        return cls(sketch.graph.key, sketch.target, schedule.steps, times, error, wall_seconds, int(time.time()))
+
+    @property
+    def time(self) -> float:
+        """The mean time; NaN if the measurement failed, was never made, or is not a positive number."""
+        usable = not self.error and self.costs and all(0 <= cost < FAILED_COST for cost in self.costs)
+        return (usable and sum(self.costs) / len(self.costs)) or math.nan
+
+    def to_json(self) -> str:
+        """The record as a line of a v0.6 log, without the newline."""
+        target = self.target
+        task = [self.key, target.text, target.limits, self.host, target.layout_rewrite, self.input_names]
+        result = [self.costs, self.error, self.wall_seconds, self.timestamp]
+        return json.dumps(msgspec.to_builtins({"i": [task, [[], self.steps]], "r": result, "v": _VERSIONS[-1]}))
+
+
+class _Task(msgspec.Struct, array_like=True, frozen=True):
+    key: str
+    target: str
+    limits: Limits | None = None
+    host: str = ""
+    layout_rewrite: int = 0
+    input_names: tuple[str, ...] = ()
+
+
+class _Line(msgspec.Struct):
+    i: tuple[_Task, tuple[Any, tuple[Step, ...]]]
+    r: tuple[tuple[float, ...], int, int | float, int | float]
+    v: str = _VERSIONS[0]
+
+
+_DECODER = msgspec.json.Decoder(_Line)
+_target = lru_cache(maxsize=256)(Target.parse)
+
+
+def parse_record(text: str, line: int = 0) -> Record:
+    """One line of a log. The error does not name the file."""
+    try:
+        try:
+            parsed = _DECODER.decode(text)
+        except msgspec.DecodeError:  # strict JSON has no NaN or Infinity, which a failed timer can write
+            loose = json.loads(text)
+            if isinstance(loose, dict) and ("config" in loose or "input" in loose) and "result" in loose:
+                raise CostModelError("this is an AutoTVM record, not an Ansor one. Give auto_scheduler logs") from None
+            parsed = msgspec.convert(loose, _Line)
+    except (ValueError, RecursionError) as error:
+        reason = str(error)[:200].replace("`$", "`")
+        raise CostModelError(f"not an Ansor record ({reason}). Repair or delete the line") from error
+    task, (_, steps) = parsed.i
+    if parsed.v not in _VERSIONS:
+        raise CostModelError(f"log version {parsed.v[:20]!r} is not one of v0.2 to v0.6. Upgrade costmodel")
+    if ("null" in text or '$"' in text) and any(map(is_open, steps)):
+        raise CostModelError(
+            "a length or an unroll depth is missing, so this is a sketch and not a schedule. Delete the line"
+        )
+    target = _target(task.target, task.limits, task.layout_rewrite)
+    return Record(task.key, target, steps, *parsed.r, task.host, task.input_names, line)
+
+
+def lines_of(path: PathLike) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a plain, `.gz` or `.xz` file, without blank ones and comments."""
+    number = size = 0
+    try:
+        with open(path, "rb") as raw:
+            start = raw.peek(6)
+            packed: Any = (
+                gzip.open(raw) if start[:2] == b"\x1f\x8b" else lzma.open(raw) if start[:5] == b"\xfd7zXZ" else raw
+            )  # noqa: SIM115
+            text = io.TextIOWrapper(packed, files.encoding_of(packed.peek(2)), errors="replace")
+            while line := text.readline(MAX_LINE + 1):
+                number, size = number + 1, size + len(line)
+                if len(line) > MAX_LINE or size > MAX_LOG:
+                    raise CostModelError(
+                        f"{path}:{number}: a line is over {MAX_LINE >> 20} MiB, or the log over {MAX_LOG >> 30} GiB. "
+                        "Check that this is an Ansor log, with one record a line."
+                    )
+                line = line.strip().lstrip("\ufeff")
+                if line and line[0] != "#":
+                    yield number, line
+    except (EOFError, lzma.LZMAError, zlib.error, gzip.BadGzipFile) as error:
+        raise DamagedArchiveError(
+            f"{path}:{number + 1}: the compressed data is cut short or damaged from here on. Copy the file again."
+        ) from error
+    except OSError as error:
+        raise CostModelError(f"{path}: cannot read it ({error.strerror}). Check the path.") from error
+
+
+class DamagedArchiveError(CostModelError):
+    """The lines before the damage were read."""
+
+
+def read_log(path: PathLike, strict: bool = False, skip: Callable[[str], None] = log.warning) -> Iterator[Record]:
+    """The records of a log. A broken line is described to `skip`, or with `strict` stops the reading."""
+    try:
+        for number, text in lines_of(path):
+            try:
+                yield parse_record(text, number)
+            except CostModelError as error:
+                if strict:
+                    raise CostModelError(f"{path}:{number}: {error}.") from error
+                skip(f"{path}:{number}: skipped: {error}.")
+    except DamagedArchiveError as error:
+        if strict:
+            raise
+        skip(str(error))
+
+
+def write_log(path: PathLike, records: Iterable[Record]) -> None:
+    """Write a v0.6 log, compressed if the name ends in `.gz` or `.xz`."""
+    data = "".join(record.to_json() + "\n" for record in records).encode()
+    compress: dict[str, Callable[[bytes], bytes]] = {".gz": gzip.compress, ".xz": lzma.compress}
+    files.write(path, compress.get(Path(path).suffix, bytes)(data))

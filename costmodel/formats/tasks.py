@@ -1,0 +1,97 @@
+"""TenSet's task pickles, read without running anything that they name."""
+
+import io
+import pickle
+import pickletools
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from costmodel.errors import CostModelError
+from costmodel.files import PathLike, read_bytes
+from costmodel.formats import node_graph
+from costmodel.graph.graph import Graph
+from costmodel.hardware import Target
+
+_CLASSES = {
+    ("tvm.auto_scheduler.search_task", "SearchTask"),
+    ("tvm.auto_scheduler.search_task", "HardwareParams"),
+    ("tvm.auto_scheduler.compute_dag", "ComputeDAG"),
+    ("tvm.runtime.container", "String"),
+    ("tvm.runtime.object", "Object"),
+    ("tvm.runtime.object", "_new_object"),
+    ("tvm.target.target", "Target"),
+    ("tvm.ir.container", "Array"),
+}
+_REMEDY = "Give all_tasks.pkl or a network's .task.pkl, as TenSet writes them."
+
+
+@dataclass(eq=False)
+class Task:
+    """A workload on a target. `weight` is how often its network runs it."""
+
+    key: str
+    target: Target
+    weight: float
+    source: str
+    _tensors: str = field(repr=False)
+
+    @cached_property
+    def graph(self) -> Graph:
+        try:
+            return node_graph.read_graph(self._tensors, self.key)
+        except CostModelError as error:
+            raise CostModelError(
+                f"{self.source}: the task {self.key[:200]} cannot be read: {error}. Register it in a --workloads file."
+            ) from error
+
+
+class _Inert:
+    """Stands in for every TVM class and constructor, and only remembers what it was given."""
+
+    args: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *args: Any) -> "_Inert":
+        self = super().__new__(cls)
+        self.args = args
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _CLASSES:
+            raise CostModelError(
+                f"it names {module[:80]}.{name[:80]}, which a task file never does, so it was not loaded"
+            )
+        return type("Inert", (_Inert,), {})  # a class of its own, since a pickle can set attributes on what it is given
+
+
+def read_tasks(path: PathLike) -> list[Task]:
+    """The tasks of `all_tasks.pkl` (each of weight 1) or of a network's `.task.pkl`. Graphs are built on first use."""
+    data = read_bytes(path)
+    try:
+        for opcode, argument, _ in pickletools.genops(data):  # the unpickler allocates whatever these numbers ask for
+            if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and argument > len(data):  # type: ignore[operator]
+                raise ValueError("a size beyond the end of the file")
+        content = _Unpickler(io.BytesIO(data)).load()
+        tasks, weights = content if isinstance(content, tuple) else (content, [1] * len(content))
+        return [_task(task.state, float(weight), str(path)) for task, weight in zip(tasks, weights, strict=True)]
+    except CostModelError as error:
+        raise CostModelError(f"{path}: {error}. {_REMEDY}") from error
+    except Exception as error:  # a damaged pickle can raise anything
+        raise CostModelError(f"{path}: not a task file, or damaged ({str(error)[:100]}). {_REMEDY}") from error
+
+
+def _task(state: dict[str, Any], weight: float, source: str) -> Task:
+    key, target, limits = state["workload_key"], state["target"], state.get("hardware_params")
+    if not isinstance(key, str):
+        key = node_graph.read_string(key.state[1]["__tvm_object__"].state["handle"])
+    if not isinstance(target, str):
+        target = node_graph.read_target(target.state["handle"])
+    limits = limits and node_graph.read_limits(limits.state["handle"])
+    target = Target.parse(target, limits, int(state.get("layout_rewrite_option", 0)))
+    return Task(key, target, weight, source, state["compute_dag"].state["tensors"] + "")

@@ -1,0 +1,100 @@
+"""A lowered loop nest. Its numbers are ints for a schedule, and may be symbols for a sketch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from costmodel.graph.expr import Axis, Expr
+from costmodel.graph.tensor import Operation
+from costmodel.schedule.index import Index, index_of
+from costmodel.schedule.region import Span
+from costmodel.schedule.scalar import Tape, Value
+from costmodel.schedule.stage import Stage
+from costmodel.schedule.steps import BOUND, THREADS, Kind
+
+
+class Loop:
+    """Runs from 0 to `extent`. Blocks in `attached` come first in its body.
+
+    It is `real` unless it is known to have extent 1 and is not bound to a thread; `depth` counts the real loops around
+    it. `unroll` is the depth of the unroll pragma on it, if any.
+    """
+
+    __slots__ = ("attached", "depth", "extent", "kind", "name", "real", "reduce", "unroll")
+
+    def __init__(self, name: str, extent: Value, kind: Kind, reduce: bool, unroll: Value | None, depth: int) -> None:
+        self.name, self.extent, self.kind, self.reduce, self.depth = name, extent, kind, reduce, depth
+        self.real = extent != 1 or kind in BOUND
+        self.unroll = None if kind in BOUND else unroll  # TVM drops a pragma on a bound loop
+        self.attached: list[Block] = []
+
+
+class Guard(NamedTuple):
+    """`index < bound` or, if `lower`, `index >= bound`; where the flag `active` is 0 it always holds.
+
+    One that is `reduce` holds back a reduction's update, but not its initial store.
+    """
+
+    index: Index
+    bound: Value
+    lower: bool
+    reduce: bool
+    active: Value
+
+
+@dataclass(eq=False)
+class Block:
+    """One stage: inside the loops `outer` it allocates `region` of its tensors, and fills that with `loops`.
+
+    `op` is the stage's definition after inlining. `values` gives each axis as an index into the whole tensor, and
+    `offsets` each axis counted from the start of its range.
+    """
+
+    stage: Stage
+    op: Operation
+    scope: str
+    outer: list[Loop]
+    region: list[Span]
+    loops: list[Loop] = field(default_factory=list)
+    values: dict[Axis, Index] = field(default_factory=dict)
+    offsets: dict[Axis, Index] = field(default_factory=dict)
+    guards: list[Guard] = field(default_factory=list)
+    _indices: dict[Expr, Index | None] = field(default_factory=dict)
+
+    def index(self, node: Expr) -> Index | None:
+        """An integer expression of the body in terms of loops; None if it is not quasi-affine."""
+        return index_of(node, self.values, self._indices)
+
+    @property
+    def cross_thread(self) -> bool:
+        """Threads share the reduction: each reduces its part, then they combine."""
+        return any(loop.reduce and loop.kind in THREADS for loop in self.loops)
+
+    @property
+    def first_reduction(self) -> int:
+        """The position in `loops` before which a reduction stores its initial value."""
+        return next((n for n, loop in enumerate(self.loops) if loop.reduce), len(self.loops))
+
+
+@dataclass(eq=False)
+class Nest:
+    """`blocks` holds every stage that has loops of its own, by its operation, in the order of the stages."""
+
+    blocks: dict[Operation, Block]
+    tape: Tape
+
+    @property
+    def roots(self) -> list[Block]:
+        return [block for block in self.blocks.values() if not block.outer]
+
+    def stores(self, roots: list[Block] | None = None) -> Iterator[tuple[Block, bool]]:
+        """Every store statement in program order, as its block and whether it is a reduction's initial store."""
+        for block in self.roots if roots is None else roots:
+            cut = block.first_reduction
+            yield from self.stores([child for loop in block.loops[:cut] for child in loop.attached])
+            if block.op.reducer and not block.cross_thread:
+                yield block, True
+            yield from self.stores([child for loop in block.loops[cut:] for child in loop.attached])
+            yield block, False

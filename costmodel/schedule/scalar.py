@@ -1,0 +1,203 @@
+"""Integers that may depend on knobs.
+
+Lowering computes with `Value`s. A known one is a Python int; an unknown one is a `Symbol`, whose arithmetic is
+recorded on a `Tape` that the extractor replays as data. A choice that depends on a knob is a product with a 0/1 flag.
+`if value:` is false only for the int 0, and `a == b` only if the two are known to be equal.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TypeAlias
+
+# The instructions. FMA is a * b + c; LESS, DIVIDES and GATE give 0 or 1 at integers.
+FMA, MIN, MAX, CEILDIV, LESS, DIVIDES, GATE, KNOB = range(8)
+_HUGE = 2**62
+
+
+class Symbol:
+    """One instruction's result, known to lie in `[low, high]`.
+
+    It equals `scale` times the product of the symbols numbered `factors`, and is at most the product of `cap`.
+    Those let lowering see that a tile split by its own lengths leaves outer loops of extent 1.
+    """
+
+    __slots__ = ("args", "cap", "factors", "high", "low", "number", "op", "scale", "tape")
+
+    def __init__(self, tape: Tape, op: int, args: tuple[Value, ...], low: int, high: int) -> None:
+        self.tape, self.op, self.args, self.low, self.high = tape, op, args, max(low, -_HUGE), min(high, _HUGE)
+        self.number, self.scale = len(tape.symbols), 1
+        self.factors: tuple[int, ...] = (self.number,)
+        self.cap: tuple[int, ...] | None = self.factors
+        tape.symbols.append(self)
+
+    def __add__(self, other: Value) -> Value:
+        if not other:
+            return self
+        for term, rest in ((self, other), (other, self)):
+            if isinstance(term, Symbol) and term.op == FMA:
+                a, b, c = term.args
+                if not c or (isinstance(c, int) and isinstance(rest, int)):
+                    return self.tape.fma(a, b, c + rest)
+        return self.tape.fma(self, 1, other)
+
+    def __mul__(self, other: Value) -> Value:
+        if isinstance(other, int):
+            if other in (0, 1):
+                return self if other else 0
+            scale, factors, cap = self.scale * other, self.factors, None
+        else:
+            scale, factors = self.scale * other.scale, tuple(sorted(self.factors + other.factors))
+            cap = self.cap + other.cap if self.cap and other.cap else None
+        if scale == 1 and len(factors) == 1:
+            return self.tape.symbols[factors[0]]
+        product = self.tape.products.get((scale, factors))
+        if product is None:
+            product = self.tape.products[scale, factors] = self.tape.fma(self, other, 0)
+            if isinstance(product, Symbol):
+                product.scale, product.factors, product.cap = scale, factors, cap
+        return product
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Value:
+        return self * -1
+
+    def __sub__(self, other: Value) -> Value:
+        return 0 if other is self else self + -other
+
+    def __rsub__(self, other: int) -> Value:
+        return self.tape.fma(self, -1, other)
+
+    def __abs__(self) -> Value:
+        return maximum(self, -self) if self.low < 0 else self
+
+
+Value: TypeAlias = int | Symbol
+
+
+class Tape:
+    """The instructions that lead from a sketch's knobs to every number in its tables. Equal ones are recorded once."""
+
+    def __init__(self) -> None:
+        self.symbols: list[Symbol] = []
+        self.knobs: list[Symbol] = []
+        self.products: dict[tuple[int, tuple[int, ...]], Value] = {}
+        self._known: dict[tuple[int, tuple[Value, ...]], Symbol] = {}
+
+    def knob(self, low: int) -> Symbol:
+        self.knobs.append(Symbol(self, KNOB, (), low, _HUGE))
+        return self.knobs[-1]
+
+    def record(self, op: int, args: tuple[Value, ...], low: int, high: int) -> Value:
+        if low == high and abs(low) < _HUGE:
+            return low
+        symbol = self._known.get((op, args))
+        if symbol is None:
+            symbol = self._known[op, args] = Symbol(self, op, args, low, high)
+        return symbol
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        if b == 1 and not c:
+            return a
+        (a0, a1), (b0, b1), (c0, c1) = limits(a), limits(b), limits(c)
+        corners = a0 * b0, a0 * b1, a1 * b0, a1 * b1
+        return self.record(FMA, (a, b, c), min(corners) + c0, max(corners) + c1)
+
+
+def limits(a: Value) -> tuple[int, int]:
+    return (a, a) if isinstance(a, int) else (a.low, a.high)
+
+
+def _tape(a: Value, b: Value) -> Tape:
+    return a.tape if isinstance(a, Symbol) else b.tape  # type: ignore[union-attr]
+
+
+def minimum(a: Value, b: Value) -> Value:
+    """The lesser; at a tie the gradient follows `b`."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a if a < b else b
+    (a0, a1), (b0, b1) = limits(a), limits(b)
+    if a1 <= b0 or b1 <= a0 or a is b:
+        return a if a1 <= b0 else b
+    result = _tape(a, b).record(MIN, (a, b), min(a0, b0), min(a1, b1))
+    if isinstance(result, Symbol):
+        result.cap = b.cap if isinstance(b, Symbol) else a.cap  # type: ignore[union-attr]
+    return result
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """The greater; at a tie the gradient follows `b`."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a if a > b else b
+    (a0, a1), (b0, b1) = limits(a), limits(b)
+    if a0 >= b1 or b0 >= a1 or a is b:
+        return a if a0 >= b1 else b
+    return _tape(a, b).record(MAX, (a, b), max(a0, b0), max(a1, b1))
+
+
+def ceildiv(a: Value, b: Value) -> Value:
+    """`a / b` rounded up, for a positive `b`. Between integers it is not rounded, but a positive one is at least 1."""
+    if isinstance(a, int) and isinstance(b, int):
+        return -(-a // b)
+    if b == 1 or not a:
+        return a
+    (a0, a1), b0, cap = limits(a), max(limits(b)[0], 1), None
+    if isinstance(a, Symbol) and isinstance(b, Symbol) and a.cap and a0 > 0 and b.scale == 1:
+        rest = Counter(a.cap)
+        rest.subtract(b.factors)
+        if min(rest.values()) >= 0 and not (cap := tuple(rest.elements())):
+            return 1
+    result = _tape(a, b).record(CEILDIV, (a, b), 1 if a0 > 0 else a0 // b0, max(-(-a1 // b0), 0))
+    if cap and isinstance(result, Symbol):
+        result.cap = cap
+    return result
+
+
+def floordiv(a: Value, b: Value) -> Value:
+    return -ceildiv(-a, b)
+
+
+def less(a: Value, b: Value) -> Value:
+    """The flag `a < b`. Between integers it jumps half way."""
+    if isinstance(a, int) and isinstance(b, int):
+        return 1 if a < b else 0
+    (a0, a1), (b0, b1) = limits(a), limits(b)
+    return 0 if a is b else _tape(a, b).record(LESS, (a, b), int(a1 < b0), int(a0 < b1))
+
+
+def equal(a: Value, b: Value) -> Value:
+    return 1 if a == b else (1 - less(a, b)) * (1 - less(b, a))
+
+
+def nonzero(a: Value) -> Value:
+    if isinstance(a, int):
+        return 1 if a else 0
+    return a if (a.low, a.high) == (0, 1) else less(0, abs(a))
+
+
+def divides(b: Value, a: Value) -> Value:
+    """The flag `a % b == 0`, for a positive `b`. Between integers it is that of the nearest ones."""
+    if isinstance(a, int) and isinstance(b, int):
+        return 0 if a % b else 1
+    return 1 if b == 1 or not a or a is b else _tape(a, b).record(DIVIDES, (a, b), 0, 1)
+
+
+def gate(a: Value) -> Value:
+    """The flag `a > 1`, with a slope from 1 to 2: what makes "this loop exists" differentiable."""
+    if isinstance(a, int):
+        return 1 if a > 1 else 0
+    return a.tape.record(GATE, (a,), int(a.low > 1), int(a.high > 1))
+
+
+def choose(flag: Value, a: Value, b: Value) -> Value:
+    if isinstance(flag, int):
+        return a if flag else b
+    return a if a == b else flag * a + (1 - flag) * b
+
+
+def product(values: list[Value] | tuple[Value, ...]) -> Value:
+    result: Value = 1
+    for value in values:
+        result = result * value
+    return result

@@ -1,0 +1,298 @@
+"""Sketches, written in Python or taken from a log, and the schedules that their knobs make."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import msgspec
+
+from costmodel.errors import CostModelError, suggestion
+from costmodel.graph.graph import Graph
+from costmodel.graph.tensor import Operation, Tensor
+from costmodel.hardware import Target
+from costmodel.schedule import steps as step
+from costmodel.schedule.lower import lower
+from costmodel.schedule.nest import Nest
+from costmodel.schedule.stage import Iterator, Stage
+from costmodel.schedule.state import State
+from costmodel.schedule.steps import Kind, Step
+
+if TYPE_CHECKING:
+    from costmodel.schedule.tables import Tables
+
+StageLike = Stage | Tensor | Operation | str | int
+"""A stage: its tensor, its name if no other has it, its current number, or what `cache_read` and the like return."""
+
+
+class Knob(NamedTuple):
+    """An open number of step `step`: a split's length or an unroll depth.
+
+    `extent` is that of the loop being split, or None where it depends on other knobs.
+    """
+
+    name: str
+    kind: Literal["tile", "unroll"]
+    step: int
+    extent: int | None
+
+
+class Sketch:
+    """A schedule whose numbers may be left open. Each verb appends one of Ansor's steps.
+
+    >>> from costmodel import Sketch, workload
+    >>> sketch = Sketch(workload("matmul", n=64, m=64, k=64))
+    >>> i, j, k = sketch.loops("matmul")
+    >>> j0, j1 = sketch.split(j, "width")
+    >>> sketch.reorder(i, j0, k, j1)
+    >>> sketch.vectorize(j1)
+    >>> sketch.schedule({"width": 8}).knobs
+    (8,)
+    """
+
+    def __init__(self, graph: Graph, target: Target | str = "llvm", steps: Iterable[Step] = ()) -> None:
+        self.graph = graph
+        self.target = Target.parse(target) if isinstance(target, str) else target
+        self.state = State(graph)
+        self.knobs: list[Knob] = []
+        self._splits: dict[Iterator, int] = {}
+        self._tables: Tables | None = None
+        for each in steps:
+            self.apply(each)
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(self.state.steps)
+
+    @property
+    def tables(self) -> Tables:
+        """The sketch lowered symbolically: made on first use, and again after any further step."""
+        from costmodel.schedule.tabulate import tabulate
+
+        if self._tables is None:
+            self._tables = tabulate(self.state, self.target)
+        return self._tables
+
+    def schedule(self, knobs: Sequence[int] | Mapping[str, int] | Any = ()) -> Schedule:
+        """Fix the knobs, given in order or by name."""
+        names = [knob.name for knob in self.knobs]
+        if isinstance(knobs, Mapping):
+            for name in knobs.keys() - set(names):
+                raise CostModelError(f"This sketch has no knob {name!r}. {suggestion(name, names)}")
+            knobs = [knobs[name] for name in names if name in knobs]
+        values = [float(value) for value in knobs]
+        if len(values) != len(names):
+            raise CostModelError(f"This sketch has {len(names)} knobs {names}, but {len(values)} values were given.")
+        for knob, value in zip(self.knobs, values):
+            if not value.is_integer() or value < (knob.kind == "tile"):
+                raise CostModelError(
+                    f"The knob {knob.name!r} is {value:g}. Give a whole number, at least 1 for a tile."
+                )
+        return Schedule(self.copy(), tuple(map(int, values)))
+
+    def copy(self) -> Sketch:
+        """A sketch that later steps on this one leave alone."""
+        other = Sketch(self.graph, self.target, self.steps)
+        other.knobs, other._tables = list(self.knobs), self._tables
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sketch, (self.graph, self.target, self.steps), {"knobs": self.knobs}
+
+    def apply(self, new: Step, names: Sequence[str | None] = ()) -> None:
+        """Append a step as a log spells it; `names` are for the knobs that it opens."""
+        state, number = self.state, len(self.state.steps)
+        before = list(state.stages[new.stage].loops) if new.stage < len(state.stages) else []
+        for name in {name for name in names if name} & {knob.name for knob in self.knobs}:
+            raise CostModelError(f"This sketch already has a knob {name!r}. Choose another name.")
+        state.apply(new)
+        self._tables, stage = None, state.stages[new.stage]
+        if isinstance(new, step.Split):
+            parts = stage.loops[new.loop : new.loop + len(new.lengths) + 1]
+            self._splits |= dict.fromkeys(parts, number)
+            sized = parts[1:] if new.inner_to_outer else parts
+            opened = [f"{stage.name}.{part.name}" for part, length in zip(sized, new.lengths) if length is None]
+            for n, label in enumerate(opened):
+                extent = before[new.loop].size if number in state.notes else None
+                self._add_knob(Knob(names[n] if names and names[n] else label, "tile", number, extent))  # type: ignore[arg-type]
+        elif isinstance(new, step.Pragma) and new.text == step.AUTO_UNROLL:
+            self._add_knob(Knob(names[0] if names and names[0] else f"{stage.name}.unroll", "unroll", number, None))
+
+    def stage(self, stage: StageLike) -> Stage:
+        stages = self.state.stages
+        if isinstance(stage, int):
+            found = stages[stage : stage + 1]
+        elif isinstance(stage, str):
+            found = [each for each in stages if each.name == stage]
+        else:
+            found = [each for each in stages if each is stage or each.op is getattr(stage, "op", stage)]
+        if len(found) != 1:
+            names = ", ".join(f"{n} {each.name}" for n, each in enumerate(stages))
+            raise CostModelError(f"{stage!r} names {len(found)} stages. Give a tensor or a number: {names}.")
+        return found[0]
+
+    def loops(self, stage: StageLike) -> list[Iterator]:
+        """A stage's current loops, outermost first: at the start its spatial axes, then its reduction axes."""
+        return list(self.stage(stage).loops)
+
+    def split(self, loop: Iterator, *lengths: int | str | None, inner: bool = True) -> list[Iterator]:
+        """`for i in 64` becomes `for i.0 in 8: for i.1 in 8`. A length is a number, a knob's name, or None for a knob.
+
+        The lengths are those of the inner loops, or with `inner=False` of the outer ones. They need not divide.
+        """
+        if not all(n is None or isinstance(n, str) or (isinstance(n, numbers.Integral) and n > 0) for n in lengths):
+            raise CostModelError(f"Cannot split by {lengths}. A length is a positive integer, a knob's name or None.")
+        fixed = tuple(None if n is None or isinstance(n, str) else int(n) for n in lengths)
+        names = [n for n in lengths if n is None or isinstance(n, str)]
+        stage, at = self._locate(loop)
+        self.apply(step.Split(stage, at, 0, fixed, int(inner)), names)
+        return loop.stage.loops[at : at + len(lengths) + 1]
+
+    def follow_split(self, loop: Iterator, like: Iterator, count: int) -> list[Iterator]:
+        """Split into `count + 1` loops, whose outer ones match those of the split that made the loop `like`."""
+        stage, at = self._locate(loop)
+        self.apply(step.FollowSplit(stage, at, self._split_of(like), max(count, 1)))
+        return loop.stage.loops[at : at + max(count, 1) + 1]
+
+    def follow_fused_split(
+        self, loop: Iterator, like: Sequence[Iterator], level: int, inner: bool = True
+    ) -> list[Iterator]:
+        """Split in two, by the product of length number `level` of each split that made one of the loops `like`."""
+        stage, at = self._locate(loop)
+        self.apply(step.FollowFusedSplit(stage, at, tuple(map(self._split_of, like)), level, int(inner)))
+        return loop.stage.loops[at : at + 2]
+
+    def reorder(self, *loops: Iterator) -> None:
+        """Put these loops of one stage in this order, in the places that they hold between them."""
+        stage, places = self._locate_all(loops)
+        order = list(range(len(loops[0].stage.loops)))
+        for place, old in zip(sorted(places), places):
+            order[place] = old
+        self.apply(step.Reorder(stage, tuple(order)))
+
+    def fuse(self, *loops: Iterator) -> Iterator:
+        """`for i in 4: for j in 8` becomes `for i@j in 32`."""
+        stage, places = self._locate_all(loops)
+        self.apply(step.Fuse(stage, tuple(places)))
+        return loops[0].stage.loops[places[0]]
+
+    def parallel(self, loop: Iterator) -> None:
+        self.apply(step.Annotate(*self._locate(loop), Kind.PARALLEL))
+
+    def vectorize(self, loop: Iterator) -> None:
+        self.apply(step.Annotate(*self._locate(loop), Kind.VECTORIZE))
+
+    def unroll(self, loop: Iterator) -> None:
+        self.apply(step.Annotate(*self._locate(loop), Kind.UNROLL))
+
+    def bind(self, loop: Iterator, thread: str) -> None:
+        """Give the loop to `blockIdx.x`, `threadIdx.x`, their `y` and `z`, or `vthread`."""
+        if thread not in step.BINDINGS:
+            raise CostModelError(f"Cannot bind a loop to {thread!r}. {suggestion(thread, step.BINDINGS)}")
+        self.apply(step.Annotate(*self._locate(loop), step.BINDINGS[thread]))
+
+    def auto_unroll(self, loop: Iterator, depth: int | str | None = None) -> None:
+        """Within this loop, unroll innermost loops of up to `depth` statements in all. A name or None opens a knob."""
+        known = depth is not None and not isinstance(depth, str)
+        self.apply(
+            step.Pragma(*self._locate(loop), f"{step.AUTO_UNROLL}{depth if known else ''}"), [] if known else [depth]
+        )  # type: ignore[list-item]
+
+    def pragma(self, loop: Iterator, text: str) -> None:
+        self.apply(step.Pragma(*self._locate(loop), text))
+
+    def storage_align(self, loop: Iterator, factor: int, offset: int = 0) -> None:
+        """Pad the stride of this axis of the stage's buffer to `offset` more than a multiple of `factor`."""
+        self.apply(step.StorageAlign(*self._locate(loop), factor, offset))
+
+    def compute_at(self, stage: StageLike, loop: Iterator) -> None:
+        """Compute the stage at the top of that loop's body, and only the region that is read there."""
+        self.apply(step.ComputeAt(self._number(stage), *self._locate(loop)))
+
+    def compute_inline(self, stage: StageLike) -> None:
+        self.apply(step.ComputeInline(self._number(stage)))
+
+    def compute_root(self, stage: StageLike) -> None:
+        self.apply(step.ComputeRoot(self._number(stage)))
+
+    def cache_read(self, stage: StageLike, scope: str, readers: Sequence[StageLike]) -> Stage:
+        """A new stage `name.scope` that copies this one, and that the readers read instead."""
+        number = self._number(stage)
+        self.apply(step.CacheRead(number, scope, tuple(map(self._number, readers))))
+        return self.state.stages[number + 1]
+
+    def cache_write(self, stage: StageLike, scope: str = "local") -> Stage:
+        """A new stage `name.scope` that does this one's work; this one becomes a copy of it."""
+        self.apply(step.CacheWrite(number := self._number(stage), scope))
+        return self.state.stages[number]
+
+    def rfactor(self, loop: Iterator, position: int = 0) -> Stage:
+        """A new stage `name.rf` of partial reductions, in which this reduction loop is spatial axis `position`."""
+        stage, at = self._locate(loop)
+        self.apply(step.Rfactor(stage, at, position))
+        return self.state.stages[stage]
+
+    def _add_knob(self, knob: Knob) -> None:
+        taken = any(other.name == knob.name for other in self.knobs)
+        self.knobs.append(knob._replace(name=f"{knob.name}#{len(self.knobs)}") if taken else knob)
+
+    def _number(self, stage: StageLike) -> int:
+        return self.state.stages.index(self.stage(stage))
+
+    def _locate(self, loop: Iterator) -> tuple[int, int]:
+        if not isinstance(loop, Iterator) or loop.stage not in self.state.stages or loop not in loop.stage.loops:
+            raise CostModelError(f"{loop!r} is not a current loop of this sketch. Get them with sketch.loops(stage).")
+        return self.state.stages.index(loop.stage), loop.stage.loops.index(loop)
+
+    def _locate_all(self, loops: Sequence[Iterator]) -> tuple[int, list[int]]:
+        found = [self._locate(loop) for loop in loops]
+        if len({stage for stage, _ in found}) != 1 or len(set(found)) != len(found):
+            raise CostModelError(f"Give distinct loops of one stage, not {list(loops)}.")
+        return found[0][0], [place for _, place in found]
+
+    def _split_of(self, loop: Iterator) -> int:
+        if loop not in self._splits:
+            raise CostModelError(f"{loop!r} was not made by `split`, so there is nothing to follow.")
+        return self._splits[loop]
+
+    def __repr__(self) -> str:
+        return f"<sketch of {len(self.steps)} steps with knobs {[knob.name for knob in self.knobs]}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """A sketch with its knobs. Printing it shows the loop nest."""
+
+    sketch: Sketch
+    knobs: tuple[int, ...]
+
+    @cached_property
+    def state(self) -> State:
+        return State(self.sketch.graph, step.fill_knobs(self.sketch.steps, self.knobs))
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        """The steps as a log holds them."""
+        notes = self.state.notes
+        return tuple(
+            msgspec.structs.replace(each, extent=notes[n]) if n in notes else each
+            for n, each in enumerate(self.state.steps)
+        )
+
+    @cached_property
+    def nest(self) -> Nest:
+        return lower(self.state)
+
+    def python(self, api: Literal["costmodel", "te"] = "costmodel") -> str:
+        """The steps as Python: for this package, or as calls on a schedule `s` of TVM's `te`."""
+        from costmodel.schedule import as_python
+
+        return as_python.for_te(self) if api == "te" else as_python.for_costmodel(self)
+
+    def __str__(self) -> str:
+        from costmodel.schedule.printing import nest_text
+
+        return nest_text(self.nest)
