@@ -1,0 +1,124 @@
+"""The sketches of a graph: one for each way of answering the questions that the rules ask."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from costmodel.errors import CostModelError
+from costmodel.graph.graph import Graph
+from costmodel.hardware import Target
+from costmodel.schedule.sketch import Schedule, Sketch
+from costmodel.search import cpu, gpu
+from costmodel.search.knobs import NoValidScheduleError, sample
+from costmodel.search.rules import Rule
+
+Seed = int | np.random.Generator
+
+
+class Decision(NamedTuple):
+    """Option number `answer` of `count`. It is `structural` if a rule asked, and not the annotation pass."""
+
+    answer: int
+    count: int  # type: ignore[assignment]
+    structural: bool
+
+
+class Space:
+    """Builds sketches on demand, and remembers the decisions behind each. Equal sketches are one object."""
+
+    def __init__(self, graph: Graph, target: Target | str, rules: Sequence[Rule] = ()) -> None:
+        self.graph, self.target = graph, Target.parse(target) if isinstance(target, str) else target
+        self._family = gpu if self.target.gpu else cpu
+        self._rules = (*rules, *self._family.RULES)
+        self._known: dict[tuple[Any, ...], Sketch] = {}
+        self._decisions: dict[Sketch, dict[str, Decision]] = {}
+
+    def build(self, answers: Mapping[str, int] | None = None, rng: np.random.Generator | None = None) -> Sketch:
+        """The sketch with these answers. Other questions get their default, or with `rng` half the time any answer."""
+        sketch, decisions, asked = Sketch(self.graph, self.target), {}, Counter[str]()
+
+        def choose(prefix: str, question: str, options: Sequence[Any]) -> Any:
+            if not options:
+                raise CostModelError(f"A rule asked {question!r} with no options. Give `choose` at least one.")
+            asked[prefix + question] += 1
+            key = f"{prefix}{question} {asked[prefix + question]}"
+            drawn = int(rng.integers(len(options))) if rng and rng.random() < 0.5 + 0.05 * len(options) else 0
+            answer = (answers or {}).get(key, drawn) % len(options)
+            decisions[key] = Decision(answer, len(options), bool(prefix))
+            return options[answer]
+
+        for number, stage in reversed(list(enumerate(sketch.state.stages))):
+            if stage.definition.body:
+                any(rule(sketch, stage, partial(choose, f"{number} ")) for rule in self._rules)
+        self._family.finish(sketch, partial(choose, ""))
+        sketch = self._known.setdefault((sketch.target, sketch.steps), sketch)
+        self._decisions.setdefault(sketch, decisions)
+        return sketch
+
+    def neighbours(self, sketch: Sketch) -> list[tuple[dict[str, int], bool]]:
+        """The answers that differ from a sketch's in one place, each with whether that place is structural."""
+        decisions = self._decisions.get(sketch, {})
+        answers = {key: decision.answer for key, decision in decisions.items()}
+        return [
+            (answers | {key: other}, decision.structural)
+            for key, decision in decisions.items()
+            for other in range(decision.count)
+            if other != decision.answer
+        ]
+
+    def mutate(self, sketch: Sketch, rng: np.random.Generator) -> Sketch:
+        """A sketch with one decision changed, if there is any to change."""
+        near = self.neighbours(sketch)
+        return self.build(near[rng.integers(len(near))][0]) if near else sketch
+
+    def __iter__(self) -> Iterator[Sketch]:
+        """Every sketch: the default, then the other structures, then ever more changes of place and annotation."""
+        order, seen = itertools.count(), set()
+        queue: list[tuple[int, int, dict[str, int]]] = [(0, next(order), {})]
+        while queue:
+            distance, _, answers = heapq.heappop(queue)
+            if (sketch := self.build(answers)) not in seen:
+                seen.add(sketch)
+                yield sketch
+                for near, structural in self.neighbours(sketch):
+                    heapq.heappush(queue, (distance + (1 if structural else 3), next(order), near))
+
+    def sample(self, count: int, rng: np.random.Generator) -> list[Schedule]:
+        """`count` distinct valid schedules, each of a random sketch; fewer if the space seems to hold no more."""
+        found: dict[tuple[Sketch, tuple[int, ...]], None] = {}
+        refused: dict[Sketch, NoValidScheduleError] = {}
+        for _ in range(8):
+            drawn = [self.build(rng=rng) for _ in range(count - len(found))]
+            rows = {}
+            for sketch, copies in Counter(drawn).items():
+                try:
+                    if sketch not in refused:
+                        rows[sketch] = sample(sketch, copies, rng).tolist()
+                except NoValidScheduleError as error:
+                    refused[sketch] = error
+            found |= dict.fromkeys((sketch, tuple(rows[sketch].pop())) for sketch in drawn if sketch in rows)
+        if refused and not found:
+            raise next(iter(refused.values()))
+        return [Schedule(sketch, knobs) for sketch, knobs in found]
+
+
+def sketches(graph: Graph, target: Target | str = "llvm", rules: Sequence[Rule] = (), limit: int = 64) -> list[Sketch]:
+    """Up to `limit` sketches of a graph, the most usual first. Your own `rules` are tried before the built-in ones.
+
+    >>> from costmodel import workload
+    >>> [knob.name for knob in sketches(workload("matmul", n=64, m=64, k=64))[0].knobs][:4]
+    ['matmul.i.1', 'matmul.i.2', 'matmul.i.3', 'matmul.j.1']
+    """
+    return list(itertools.islice(Space(graph, target, rules), limit))
+
+
+def sample_schedules(
+    graph: Graph, target: Target | str, count: int, seed: Seed = 0, rules: Sequence[Rule] = ()
+) -> list[Schedule]:
+    """`count` distinct, valid, random schedules of a graph; fewer only if it has about that few."""
+    return Space(graph, target, rules).sample(count, np.random.default_rng(seed))
