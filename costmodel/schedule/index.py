@@ -32,10 +32,11 @@ class Digit:
     `above` is the product of the extents fused outside it, and `rank` grows from the outermost digit of a nest inwards.
     """
 
-    __slots__ = ("above", "below", "extent", "live", "loop", "loops", "rank")
+    __slots__ = ("above", "below", "extent", "fused", "live", "loop", "loops", "rank")
 
     def __init__(self, loop: Loop, extent: Value, below: Value, above: Value, position: int) -> None:
         self.loop, self.extent, self.below, self.above = loop, extent, below, above
+        self.fused = below != 1 or above != 1
         self.loops, self.live, self.rank = (loop,), gate(extent), (loop.depth, position)
 
     def bounds(self, depth: int) -> tuple[Value, Value]:

@@ -1,13 +1,13 @@
 """From stages to a loop nest: readers first, since they decide what their producers compute."""
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expr import Axis, Load
+from costmodel.graph.expr import Load
 from costmodel.graph.tensor import Operation
 from costmodel.schedule import rewrites
 from costmodel.schedule.index import ZERO, Digit, Index, Term
 from costmodel.schedule.nest import Block, Guard, Loop, Nest
-from costmodel.schedule.region import Span, relax, span_of, whole
-from costmodel.schedule.scalar import Value, less, minimum, product
+from costmodel.schedule.region import Span, span_of, whole
+from costmodel.schedule.scalar import Value, less, maximum, product
 from costmodel.schedule.stage import Fusion, Iterator, Relation, Stage
 from costmodel.schedule.state import MAX_LOOPS, State
 from costmodel.schedule.steps import BLOCKS, BOUND, THREADS
@@ -68,25 +68,11 @@ def _region(stage: Stage, outer: list[Loop], scope: str, reads: dict[Block, list
                 f"{stage.name} is computed inside a loop that does not contain its reader {reader.stage.name}. "
                 "Compute it further out, or at the root."
             )
-        axes = _axis_spans(reader, fixed)
+        axes = reader.spans(fixed)
         for load in loads:
             spans = [(span_of(index, axes) or whole(size)).clipped(size) for index, size in zip(load.args, shape)]
             region = [a.union(b) for a, b in zip(region, spans)] if region else spans
     return region
-
-
-def _axis_spans(block: Block, fixed: set[Loop]) -> dict[Axis, Span]:
-    running = fixed.isdisjoint(block.loops)
-    ranges = dict(zip(block.op.axis, block.region))
-    spans = {}
-    for axis, offset in block.offsets.items():
-        start, size = ranges.get(axis) or Span(ZERO.shifted(axis.start), block.stage.domain[axis])
-        own = whole(size) if running else relax(offset, fixed)
-        spans[axis] = relax(start, fixed).plus(Span(own.start, minimum(size, own.size)))
-    for axis, value in block.values.items():
-        if axis not in spans:  # a reduction axis that rfactor replaced
-            spans[axis] = relax(value, fixed).clipped(axis.extent)
-    return spans
 
 
 def _build_loops(block: Block, paths: dict[Iterator, tuple[Block, int]]) -> None:
@@ -109,7 +95,7 @@ def _build_loops(block: Block, paths: dict[Iterator, tuple[Block, int]]) -> None
     if depth > MAX_LOOPS:
         raise CostModelError(f"{stage.name} lies in {depth} loops; the limit is {MAX_LOOPS}. Use fewer splits.")
 
-    _pass_up(stage.relations, extents, values, block.guards)
+    _pass_up(stage.relations, extents, values, block)
     block.offsets = {axis: values[root] for axis, root in stage.roots.items()}
     for axis, (start, size) in zip(op.axis, block.region):
         value = block.values[axis] = start + block.offsets[axis]
@@ -119,7 +105,7 @@ def _build_loops(block: Block, paths: dict[Iterator, tuple[Block, int]]) -> None
     block.values |= {axis: block.offsets[axis].shifted(axis.start) for axis in op.reduce_axis}
     for factoring in stage.factorings:
         values = {old: block.values[axis] for old, axis in factoring.axis_of.items()}
-        _pass_up(factoring.relations, factoring.extents, values, block.guards)
+        _pass_up(factoring.relations, factoring.extents, values, block)
         block.values |= {axis: values[root].shifted(axis.start) for axis, root in factoring.roots.items()}
 
 
@@ -135,9 +121,10 @@ def _name_digits(
 
 
 def _pass_up(
-    relations: list[Relation], extents: dict[Iterator, Value], values: dict[Iterator, Index], guards: list[Guard]
+    relations: list[Relation], extents: dict[Iterator, Value], values: dict[Iterator, Index], block: Block
 ) -> None:
     """From the values of the last iterators to those of the first, with a guard wherever a split overshoots."""
+    overshoots: dict[Iterator, Value] = {}
     for relation in reversed(relations):
         parts = relation.parts
         if not isinstance(relation, Fusion):
@@ -150,7 +137,11 @@ def _pass_up(
                 constant, stride = constant + values[part].constant * stride, stride * extents[part]
             value, size = Index(terms, constant), extents[relation.whole]
             values[relation.whole] = value
-            _guard(guards, Guard(value, size, False, relation.whole.reduce, less(size, stride)))
+            own, inherited = less(size, stride), overshoots.get(parts[0], 0)
+            if own or inherited:
+                overshoots[relation.whole] = maximum(own, inherited)
+                _guard(block.guards, Guard(value, size, False, relation.whole.reduce, own))
+                _guard(block.implied, Guard(value, size, False, relation.whole.reduce, inherited))
         elif relation.whole in values and parts:
             value = values[relation.whole]
             for n in range(len(parts) - 1, 0, -1):

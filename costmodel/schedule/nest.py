@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from costmodel.graph.expr import Axis, Expr
 from costmodel.graph.tensor import Operation
-from costmodel.schedule.index import Index, index_of
-from costmodel.schedule.region import Span
-from costmodel.schedule.scalar import Tape, Value
+from costmodel.schedule.index import Index, constant, index_of
+from costmodel.schedule.region import Span, relax, whole
+from costmodel.schedule.scalar import Tape, Value, minimum
 from costmodel.schedule.stage import Stage
 from costmodel.schedule.steps import BOUND, THREADS, Kind
 
@@ -49,7 +49,7 @@ class Block:
     """One stage: inside the loops `outer` it allocates `region` of its tensors, and fills that with `loops`.
 
     `op` is the stage's definition after inlining. `values` gives each axis as an index into the whole tensor, and
-    `offsets` each axis counted from the start of its range.
+    `offsets` each axis counted from the start of its range. `implied` are guards that TVM also emits, though `guards` imply them.
     """
 
     stage: Stage
@@ -61,11 +61,26 @@ class Block:
     values: dict[Axis, Index] = field(default_factory=dict)
     offsets: dict[Axis, Index] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
+    implied: list[Guard] = field(default_factory=list)
     _indices: dict[Expr, Index | None] = field(default_factory=dict)
 
     def index(self, node: Expr) -> Index | None:
         """An integer expression of the body in terms of loops; None if it is not quasi-affine."""
         return index_of(node, self.values, self._indices)
+
+    def spans(self, fixed: set[Loop]) -> dict[Axis, Span]:
+        """The values that each axis takes, within the guards, while all loops but the `fixed` ones run."""
+        running = fixed.isdisjoint(self.loops)
+        ranges = dict(zip(self.op.axis, self.region))
+        spans = {}
+        for axis, offset in self.offsets.items():
+            start, size = ranges.get(axis) or (constant(axis.start), self.stage.domain[axis])
+            own = whole(size) if running else relax(offset, fixed)
+            spans[axis] = relax(start, fixed).plus(Span(own.start, minimum(size, own.size)))
+        for axis, value in self.values.items():
+            if axis not in spans:  # a reduction axis that rfactor replaced
+                spans[axis] = relax(value, fixed).clipped(axis.extent)
+        return spans
 
     @property
     def cross_thread(self) -> bool:

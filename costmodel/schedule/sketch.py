@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -20,9 +20,8 @@ from costmodel.schedule.nest import Nest
 from costmodel.schedule.stage import Iterator, Stage
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import Kind, Step
-
-if TYPE_CHECKING:
-    from costmodel.schedule.tables import Tables
+from costmodel.schedule.tables import Tables, bucket_of, pad
+from costmodel.schedule.tabulate import tabulate
 
 StageLike = Stage | Tensor | Operation | str | int
 """A stage: its tensor, its name if no other has it, its current number, or what `cache_read` and the like return."""
@@ -70,10 +69,9 @@ class Sketch:
     @property
     def tables(self) -> Tables:
         """The sketch lowered symbolically: made on first use, and again after any further step."""
-        from costmodel.schedule.tabulate import tabulate
-
         if self._tables is None:
-            self._tables = tabulate(self.state, self.target)
+            tables = tabulate(self.state, self.target)
+            self._tables = pad(tables, bucket_of(tables).rounded())
         return self._tables
 
     def schedule(self, knobs: Sequence[int] | Mapping[str, int] | Any = ()) -> Schedule:
@@ -285,6 +283,11 @@ class Schedule:
     @cached_property
     def nest(self) -> Nest:
         return lower(self.state)
+
+    @cached_property
+    def tables(self) -> Tables:
+        """Tables with these knobs folded in, unpadded: far quicker to make than the sketch's, for one use."""
+        return tabulate(self.state, self.sketch.target)
 
     def python(self, api: Literal["costmodel", "te"] = "costmodel") -> str:
         """The steps as Python: for this package, or as calls on a schedule `s` of TVM's `te`."""

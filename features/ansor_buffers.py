@@ -1,0 +1,169 @@
+"""The buffer-access group of the `ansor` set: 18 columns for each of a store's busiest buffers.
+
+"The first loop from the inside that ..." is everywhere a running product of gates, exact at integers.
+"""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from costmodel.features.nest import Nests, multiplied, slog
+
+NAMES = (
+    "acc_type.kRead", "acc_type.kWrite", "acc_type.kReadWrite", "bytes", "unique_bytes", "lines", "unique_lines",
+    "reuse_type.kLoopMultipleRead", "reuse_type.kSerialMultipleReadWrite", "reuse_type.kNoReuse",
+    "reuse_dis_iter", "reuse_dis_bytes", "reuse_ct", "bytes_d_reuse_ct", "unique_bytes_d_reuse_ct",
+    "lines_d_reuse_ct", "unique_lines_d_reuse_ct", "stride",
+)  # fmt: skip
+
+
+class View:
+    """The nest as TVM's extractor sees it, which leaves out the inside of a cross-thread reduction."""
+
+    def __init__(self, nests: Nests, extent: Array, exists: Array) -> None:
+        self.nests, self.extent, self.exists = nests, extent, exists
+        slot = jnp.arange(nests.element.shape[1])[:, None]
+        self.element = jnp.where(slot < nests.store["visible_buffers"][:, None], nests.element, 0.0)
+        (self.iterations, self.no_loops), before = multiplied(jnp.stack([extent, 1 - exists], 1))
+        self.inside = before[:, 0]  # [L, S, N] iterations of the loops inside this one
+        self.innermost = before[:, 1]  # [L, S, N] flag: no loop exists inside this one
+        self.bytes_touched = _total(nests.touched * self.element, 2)
+
+
+def _total(values: Array, axis: int) -> Array:
+    """A sum over a short axis, spelled out so that it fuses with its neighbours."""
+    return sum(jnp.moveaxis(values, axis, 0)[1:], jnp.moveaxis(values, axis, 0)[0])
+
+
+def slots(view: View, count: int, cache_line: Array) -> Float[Array, "column S N"]:
+    nests, element = view.nests, view.element
+    total, no_loops = view.iterations[:, None], view.no_loops[:, None]
+    partners = list(_partners(nests))
+    walked = _walk_outwards(view, partners)
+    size = total * element
+    unique = (no_loops + (1 - no_loops) * _first_region(view, partners)) * element
+    lines = jnp.maximum(
+        total / walked["skipped"] * jnp.minimum(1.0, walked["first_stride"] * element / cache_line), 1.0
+    )
+    unique_lines = jnp.maximum(unique / jnp.clip(_run(nests) * element, 1.0, cache_line), 1.0)
+    by_loop, serial, times = walked["by_loop"], walked["serial"], walked["times"]
+    unused = 1 - by_loop - serial
+    share = walked["share"] + 2 * unused
+    written = (jnp.arange(element.shape[1]) == 0)[:, None]
+    read = (nests.buffer["read"] > 0) & ((nests.store["init_loops"] >= 0)[:, None] | ~written)
+    access = [
+        jnp.broadcast_to(flag, size.shape).astype(jnp.float32) for flag in (~written, written & ~read, written & read)
+    ]
+    amounts = [size, unique, lines, unique_lines]
+    reuse = [
+        walked["distance"],
+        walked["distance_bytes"],
+        times,
+        *(amount * share for amount in amounts),
+        walked["stride"],
+    ]
+    columns = jnp.stack([*access, *map(slog, amounts), by_loop, serial, unused, *map(slog, reuse)])
+
+    place = _places(lines, size, element > 0)
+    filled = min(count, element.shape[1])
+    ordered = jnp.stack([_total(jnp.where(place == slot, columns, 0.0), 2) for slot in range(filled)])
+    return jnp.pad(ordered, ((0, count - filled), (0, 0), (0, 0), (0, 0))).reshape(-1, *view.iterations.shape)
+
+
+def _places(lines: Array, size: Array, real: Array) -> Array:
+    """Each buffer's slot: by lines, then bytes, descending; on a tie the one mentioned later goes first."""
+    lines, size = jax.lax.optimization_barrier(jax.lax.stop_gradient((lines, size)))  # one rounding for both sides
+    place = jnp.zeros(lines.shape, jnp.int32)
+    slot = jnp.arange(lines.shape[1])[:, None]
+    for other in range(lines.shape[1]):
+        a, b = lines[:, other, None], size[:, other, None]
+        ahead = (a > lines) | ((a == lines) & ((b > size) | ((b == size) & (other > slot))))
+        place += ahead & real[:, other, None]
+    return jnp.where(real, place, -1)
+
+
+def _partners(nests: Nests) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """Each earlier access to the same buffer: its store and slot [S, B]; by loop, its level there and how many it counts for."""
+    row = jnp.arange(len(nests.tables.partner))[:, None]
+    for partner in jnp.moveaxis(nests.tables.partner, 2, 0):
+        store, slot = jnp.maximum(partner[..., 0] - 1, 0), partner[..., 1]
+        levels = nests.tables.before[:, row, store] * (partner[..., :1] > 0)
+        update, initial = levels[..., 0] * (store != row), levels[..., 1] * (slot == 0)
+        times = jnp.sign(update) + jnp.sign(initial)
+        yield store, slot, jnp.maximum(jnp.maximum(update, initial) - 1, 0), times[..., None]
+
+
+def _first_region(view: View, partners: list) -> Float[Array, "S B N"]:
+    """The region that the first store to touch a buffer under this store's outermost loop touches."""
+    whole = region = view.nests.touched[0]
+    for store, slot, _, times in reversed(partners):
+        unshared = jnp.where(times > 0, len(times), view.nests.level[..., None]).min(0)
+        under = jnp.where(view.nests.level[..., None] < unshared, view.exists[:, :, None], 0.0).max(0)
+        region = under * whole[store, slot] + (1 - under) * region
+    return region
+
+
+def _run(nests: Nests) -> Float[Array, "S B N"]:
+    """TVM's idea of a contiguous run: the last dimension whose size equals the span of the *written* buffer there."""
+    shape, written = nests.read(nests.tables.shape), nests.read(nests.tables.span[0, :, :1])
+    run = jnp.ones_like(shape[:, :, 0])
+    for dim in range(shape.shape[2]):
+        same = (jnp.abs(written[:, :, dim] - shape[:, :, dim]) < 0.5) & (shape[:, :1, dim] > 0)
+        run = jnp.where(same, shape[:, :, dim], run)
+    return run
+
+
+def _gathered(view: View) -> tuple[Float[Array, "L S N"], Float[Array, "L S 1"]]:
+    """Under each loop, over all the stores so far: the bytes touched, and the bytes of one element an access."""
+    nests, first = view.nests, view.element[:, 0]
+    sources = ((view.bytes_touched, view.element.sum(1)), (nests.touched[:, :, 0] * first, first))
+    touched, one_each = 0, 0
+    for other in range(len(first)):
+        for kind, (by_loop, each) in enumerate(sources):
+            level = nests.tables.before[:, :, other, kind]
+            rows = by_loop[:, other].at[jnp.maximum(level - 1, 0)].get(mode="promise_in_bounds")
+            touched += jnp.where(level[..., None] > 0, rows, 0.0)
+            one_each += jnp.where(level[..., None] > 0, each[other], 0.0)
+    return touched, one_each  # type: ignore[return-value]
+
+
+def _walk_outwards(view: View, partners: list) -> dict[str, Array]:
+    """Stride and reuse: each is settled by the first loop, from the inside, that has some property."""
+    nests = view.nests
+    least, earlier = nests.touched, jnp.zeros((), jnp.int32)
+    for store, slot, level, times in partners:
+        least = jnp.where(times > 0, jnp.minimum(least, nests.touched[level, store, slot]), least)
+        earlier += times
+    per_store = (view.extent, view.exists, view.inside, view.innermost, *_gathered(view))
+    per_buffer = (nests.uses, nests.read(nests.tables.stride), least, earlier.astype(jnp.float32))
+
+    def step(so_far: dict[str, Array], here: tuple) -> tuple[dict[str, Array], None]:
+        extent, exists, inside, innermost, touched, one_each = (value[:, None] for value in here[0])
+        uses, stride, least, earlier = here[1]
+        uses = jnp.minimum(uses, exists)
+        misses, new = exists - uses, dict(so_far)
+        # Lines: TVM divides by the innermost loop's extent once for every loop that it passes over.
+        new["last"] += innermost * (extent - 1)
+        new["skipped"] = jnp.minimum(so_far["skipped"] * (1 + so_far["seeking"] * misses * (new["last"] - 1)), 1e18)
+        new["first_stride"] += so_far["seeking"] * uses * stride
+        new["stride"] += innermost * uses * stride
+        new["seeking"] *= 1 - uses
+        by_loop, serial = so_far["open"] * misses, so_far["open"] * uses * (earlier > 0)
+        new["open"] -= by_loop + serial
+        new["by_loop"] += by_loop
+        new["serial"] += serial
+        new["times"] += by_loop * extent + serial * earlier
+        new["share"] += by_loop / extent + serial / jnp.maximum(earlier, 1)
+        new["distance"] += by_loop * inside + serial * least / extent
+        new["distance_bytes"] += by_loop * (innermost * one_each + so_far["inner_bytes"]) + serial * touched / extent
+        new["inner_bytes"] = exists * touched + (1 - exists) * so_far["inner_bytes"]
+        return new, None
+
+    zero, one = jnp.zeros_like(nests.touched[0]), jnp.ones_like(nests.touched[0])
+    start = dict.fromkeys(
+        ["first_stride", "stride", "by_loop", "serial", "times", "share", "distance", "distance_bytes"], zero
+    )
+    start |= {"skipped": one, "seeking": one, "open": one, "last": one[:, :1], "inner_bytes": zero[:, :1]}
+    return jax.lax.scan(step, start, (per_store, per_buffer), reverse=True)[0]
