@@ -1,0 +1,187 @@
+"""The peer: TVM's MetaSchedule on six workloads, each written in TVM's own `te` beside our operator.
+
+Import this before TVM. It holds the workloads, a builder that starts in time, the tuner, and the one way in which
+both sides' kernels are retimed.
+"""
+
+import importlib
+import logging
+import multiprocessing
+import os
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from costmodel import Graph, workload
+
+CORES = len(os.sched_getaffinity(0))
+os.environ.setdefault("TVM_NUM_THREADS", str(CORES))  # by default TVM takes every other processor
+
+WORKLOADS: dict[str, tuple[str, dict[str, int]]] = {
+    "matmul": ("matmul", {"n": 512, "m": 512, "k": 512}),
+    "conv2d": ("conv2d", {"n": 1, "h": 56, "w": 56, "ci": 64, "co": 64, "kernel": 3, "padding": 1}),
+    "depthwise": ("depthwise_conv2d", {"n": 1, "h": 56, "w": 56, "c": 128, "kernel": 3, "padding": 1}),
+    "batch_matmul": ("batch_matmul", {"batch": 12, "n": 128, "m": 128, "k": 64}),
+    "prime_matmul": ("matmul", {"n": 251, "m": 257, "k": 509}),
+    "softmax": ("softmax", {"n": 1024, "m": 1024}),
+}
+
+
+def graph(name: str) -> Graph:
+    """Our side of a workload."""
+    operator, arguments = WORKLOADS[name]
+    return workload(operator, **arguments)
+
+
+def module(name: str, packed: bool = True) -> Any:
+    """TVM's side of a workload. If `packed`, it may lay the weights out as it likes, ahead of time."""
+    import tvm
+    from tvm import te
+
+    operator, arguments = WORKLOADS[name]
+
+    def free(weight: Any) -> dict[str, Any] | None:
+        return {"layout_free_placeholders": [weight]} if packed else None
+
+    def pad(data: Any, by: int) -> Any:
+        n, h, w, c = data.shape
+
+        def element(b: Any, y: Any, x: Any, f: Any) -> Any:
+            inside = te.all(y >= by, y < h + by, x >= by, x < w + by)
+            return te.if_then_else(inside, data[b, y - by, x - by, f], 0.0)
+
+        return te.compute((n, h + 2 * by, w + 2 * by, c), element, "padded")
+
+    def matmul(n: int, m: int, k: int) -> list[Any]:
+        a, b, r = te.placeholder((n, k), name="A"), te.placeholder((k, m), name="B"), te.reduce_axis((0, k), "k")
+        return [a, b, te.compute((n, m), lambda i, j: te.sum(a[i, r] * b[r, j], r), "C", attrs=free(b))]
+
+    def batch_matmul(batch: int, n: int, m: int, k: int) -> list[Any]:
+        a, b = te.placeholder((batch, n, k), name="A"), te.placeholder((batch, k, m), name="B")
+        r = te.reduce_axis((0, k), "k")
+        out = te.compute((batch, n, m), lambda p, i, j: te.sum(a[p, i, r] * b[p, r, j], r), "C", attrs=free(b))
+        return [a, b, out]
+
+    def conv2d(n: int, h: int, w: int, ci: int, co: int, kernel: int, padding: int) -> list[Any]:
+        data, weight = te.placeholder((n, h, w, ci), name="data"), te.placeholder((kernel, kernel, ci, co), name="W")
+        padded, grow = pad(data, padding), 2 * padding - kernel + 1
+        ry, rx, rc = (te.reduce_axis((0, size), axis) for size, axis in ((kernel, "ry"), (kernel, "rx"), (ci, "rc")))
+
+        def element(b: Any, y: Any, x: Any, f: Any) -> Any:
+            return te.sum(padded[b, y + ry, x + rx, rc] * weight[ry, rx, rc, f], [ry, rx, rc])
+
+        return [data, weight, te.compute((n, h + grow, w + grow, co), element, "conv2d", attrs=free(weight))]
+
+    def depthwise_conv2d(n: int, h: int, w: int, c: int, kernel: int, padding: int) -> list[Any]:
+        data, weight = te.placeholder((n, h, w, c), name="data"), te.placeholder((kernel, kernel, c), name="W")
+        padded, grow = pad(data, padding), 2 * padding - kernel + 1
+        ry, rx = te.reduce_axis((0, kernel), "ry"), te.reduce_axis((0, kernel), "rx")
+
+        def element(b: Any, y: Any, x: Any, f: Any) -> Any:
+            return te.sum(padded[b, y + ry, x + rx, f] * weight[ry, rx, f], [ry, rx])
+
+        return [data, weight, te.compute((n, h + grow, w + grow, c), element, "depthwise", attrs=free(weight))]
+
+    def softmax(n: int, m: int) -> list[Any]:
+        data, r, s = te.placeholder((n, m), name="data"), te.reduce_axis((0, m), "k"), te.reduce_axis((0, m), "k")
+        peak = te.compute((n,), lambda i: te.max(data[i, r], r), "peak")
+        exp = te.compute((n, m), lambda i, j: te.exp(data[i, j] - peak[i]), "exp")
+        total = te.compute((n,), lambda i: te.sum(exp[i, s], s), "total")
+        return [data, te.compute((n, m), lambda i, j: exp[i, j] / total[i], "softmax")]
+
+    define: Any = {f.__name__: f for f in (matmul, batch_matmul, conv2d, depthwise_conv2d, softmax)}[operator]
+    return tvm.IRModule({"main": te.create_prim_func(define(**arguments)).with_attr("global_symbol", "main")})
+
+
+def target() -> Any:
+    import tvm
+
+    return tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": CORES})
+
+
+def builder() -> Any:
+    """TVM's local builder, but for an import of tensor intrinsics that can outlast its time-out."""
+    from tvm.s_tir import meta_schedule
+
+    def build(mod: Any, target: Any, _params: Any = None) -> Any:  # a closure, so that it travels to workers by value
+        from tvm.driver import build
+        from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
+
+        return build(RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod), target=target)
+
+    return meta_schedule.builder.LocalBuilder(max_workers=CORES, f_build=build)
+
+
+class Tuned(NamedTuple):
+    """The best schedule's module as JSON, its time as the tuner measured it, and the tuner's wall time."""
+
+    module: str
+    best_ms: float
+    trials: int
+    seconds: float
+
+
+def tune(name: str, trials: int = 192, packed: bool = True, seed: int = 0, **settings: Any) -> Tuned:
+    """MetaSchedule with its defaults. `settings`, such as `cost_model`, go to `tune_tir`.
+
+    Its time leaves out starting Python and defining TVM's tensor intrinsics, which can take a minute.
+    """
+    import tvm
+    from tvm.s_tir import meta_schedule
+
+    from costmodel.tvm import without_tensor_intrinsics
+
+    needs_intrinsics = platform.machine() != "x86_64" or tvm.target.codegen.target_has_features("avx512f", target())
+    if needs_intrinsics:
+        importlib.import_module("tvm.s_tir.tensor_intrin")
+    mod, start = module(name, packed), time.perf_counter()
+    logging.getLogger("tvm.s_tir.meta_schedule").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder, without_tensor_intrinsics():
+        settings = {"builder": builder(), "num_tuning_cores": CORES, "seed": seed + 1} | settings
+        database = meta_schedule.tune_tir(mod, target(), folder, trials, **settings)
+        seconds, records = time.perf_counter() - start, database.get_all_tuning_records()
+        best = min(statistics.mean(map(float, record.run_secs)) for record in records)
+        schedule = meta_schedule.tir_integration.compile_tir(database, mod, target())
+    return Tuned(tvm.ir.save_json(schedule.mod), 1e3 * best, len(records), seconds)
+
+
+def retime(call: Callable[[], Any], seconds: float = 1.0) -> float:
+    """Milliseconds a call: the median of batches of about 20 ms, after a warm-up."""
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < 0.2:
+        call()
+        calls += 1
+    number, times, end = max(calls // 10, 1), [], time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end:
+        for _ in range(number):
+            call()
+        times.append((time.perf_counter() - start) / number)
+    return 1e3 * statistics.median(times)
+
+
+def retime_module(text: str) -> float:
+    """Retime `Tuned.module` as the tuner ran it, with any weights already packed."""
+    import tvm
+    from tvm.s_tir.meta_schedule.arg_info import ArgInfo
+    from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
+
+    mod, rng = (
+        RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(tvm.ir.load_json(text)),
+        np.random.default_rng(0),
+    )
+    shapes = [tuple(info.shape) for info in ArgInfo.from_prim_func(mod["main"])]
+    arrays = [tvm.runtime.tensor(rng.uniform(-1, 1, shape).astype("float32")) for shape in shapes]
+    function = tvm.driver.build(mod, target=target())["main"]
+    return retime(lambda: function(*arrays))
+
+
+def isolated(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call in a fresh process, so that one side's threads, which spin and pin themselves, never slow the other's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
