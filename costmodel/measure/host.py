@@ -1,0 +1,80 @@
+"""This machine, as Linux describes it. What cannot be found out keeps the value of a typical CPU."""
+
+import math
+import os
+import platform
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from costmodel.errors import CostModelError
+from costmodel.hardware import Hardware, Limits, Target
+
+
+@cache
+def host_hardware() -> Hardware:
+    """The cores that this process may use, with their vector width, registers and caches."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return detect(Path("/"), platform.machine(), sorted(allowed))
+
+
+def host_target(layout_rewrite: int = 0) -> Target:
+    """The target of schedules for this machine.
+
+    With `layout_rewrite` 0 weights are read as they are, with 1 the kernel packs them, and with 2 it takes them packed.
+    """
+    if layout_rewrite not in (0, 1, 2):
+        raise CostModelError(f"layout_rewrite is {layout_rewrite!r}. Give 0 (none), 1 (in the kernel) or 2 (ahead).")
+    host = host_hardware()
+    limits = Limits(host.cores, host.vector_bytes, host.cache_line_bytes, 0, 0, 0, 0, 0)
+    return Target(f"llvm -model={host.name}", limits, layout_rewrite)
+
+
+def detect(root: Path, machine: str, cpus: list[int]) -> Hardware:
+    """The machine whose `proc` and `sys` lie under `root`, for a process that may run on `cpus`."""
+    pairs = (line.partition(":") for line in _read(root / "proc/cpuinfo").splitlines())
+    info = {key.strip(): value.strip() for key, _, value in pairs}
+    flags, folder = info.get("flags", "").split(), root / "sys/devices/system/cpu"
+    if machine.lower() not in ("x86_64", "amd64"):
+        vector_bytes, registers = 16, 32
+    elif "avx512f" in flags:
+        vector_bytes, registers = 64, 32
+    else:
+        vector_bytes, registers = 32 if "avx" in flags or not flags else 16, 16
+    physical = {_read(folder / f"cpu{n}/topology/thread_siblings_list") or n for n in cpus}
+    kilohertz = _number(_read(folder / f"cpu{cpus[0]}/cpufreq/cpuinfo_max_freq"))
+    found: dict[str, Any] = {
+        "cores": min(len(physical), _quota(root) or len(physical)),
+        "clock_ghz": kilohertz / 1e6 or _number(info.get("cpu MHz", "")) / 1e3,
+        "flops_per_cycle": vector_bytes * (0.5 if flags and "fma" not in flags else 1.0),
+    }
+    for level in sorted(folder.glob(f"cpu{cpus[0]}/cache/index*")):
+        if _read(level / "type") != "Instruction" and (number := _read(level / "level")) in ("1", "2", "3"):
+            size = _read(level / "size")
+            found[f"l{number}_bytes"] = _number(size) << {"K": 10, "M": 20}.get(size[-1:], 0)
+            found["cache_line_bytes"] = _number(_read(level / "coherency_line_size"))
+    model = re.sub(r"\((r|tm)\)|@.*", "", (info.get("model name") or machine).lower())
+    name = "-".join(re.findall("[a-z0-9]+", model)) or "host"
+    known = {key: value for key, value in found.items() if value}
+    return Hardware(name=name, vector_bytes=vector_bytes, vector_registers=registers, **known)
+
+
+def _quota(root: Path) -> int:
+    """The cores' worth of time that a container is given; 0 if it has no limit."""
+    group = root / "sys/fs/cgroup"
+    old = f"{_read(group / 'cpu/cpu.cfs_quota_us')} {_read(group / 'cpu/cpu.cfs_period_us')}"
+    quota, _, period = (_read(group / "cpu.max") or old).partition(" ")
+    return math.ceil(_number(quota) / _number(period)) if _number(period) else 0
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(text: str) -> int:
+    found = re.match("[0-9]+", text)
+    return int(found[0]) if found else 0

@@ -1,0 +1,175 @@
+"""Measuring schedules: the interface that any runner has, and the one that builds and times C on this machine."""
+
+import itertools
+import math
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from costmodel.errors import CostModelError
+from costmodel.graph.graph import Graph
+from costmodel.measure.child import Child
+from costmodel.measure.compiler import (
+    CompileError,
+    CompileTimeoutError,
+    compile_library,
+    find_compiler,
+    no_room,
+    scratch_folder,
+)
+from costmodel.measure.host import host_hardware
+from costmodel.measure.reference import reference
+from costmodel.measure.source import Packer, check_cpu, generate
+from costmodel.schedule.sketch import Schedule
+
+_INSTANTIATION_ERROR, _COMPILE_ERROR, _BUILD_TIMEOUT = 1, 2, 6
+_KEPT_GRAPHS = 32
+_BUILDS_A_JOB = 8
+"""How far building runs ahead of timing, which is the work that an interruption wastes."""
+
+
+class Measurement(NamedTuple):
+    """`costs` are seconds a call, one a repeat, and `seconds` is the wall time that the measurement took.
+
+    `error` is Ansor's code: 0 success, 1 invalid schedule, 2 compile error, 4 crash, 5 wrong answer, 6 build time-out,
+    7 run time-out. A failure has no costs, and a `message`.
+    """
+
+    costs: tuple[float, ...]
+    error: int = 0
+    seconds: float = 0.0
+    message: str = ""
+
+
+Runner = Callable[[Sequence[Schedule]], Iterable[Measurement]]
+"""Yields a measurement for each schedule, in order, each as soon as it is made."""
+
+
+class _Built(NamedTuple):
+    library: Path
+    packers: list[Packer]
+    seconds: float
+
+
+class CRunner:
+    """Builds kernels on `jobs` cores, then checks and times them one at a time in a child process.
+
+    Each of `repeats` calls the kernel for about `repeat_seconds`. A kernel that is `cutoff` times slower than the best
+    one of its graph so far gets one repeat. `timeout` bounds one call, and `build_timeout` one compilation.
+    """
+
+    def __init__(
+        self,
+        *,
+        repeats: int = 3,
+        repeat_seconds: float = 0.03,
+        cutoff: float = 2.0,
+        timeout: float = 10.0,
+        build_timeout: float = 30.0,
+        jobs: int | None = None,
+    ) -> None:
+        self.repeats, self.repeat_seconds, self.cutoff = repeats, repeat_seconds, cutoff
+        self.timeout, self.build_timeout = timeout, build_timeout
+        self.jobs = host_hardware().cores if jobs is None else jobs
+        for name, value in vars(self).items():
+            if not (0 < value < 1e6 or (name == "cutoff" and value > 0)):
+                raise CostModelError(f"The runner's {name} is {value!r}. Give a positive number below a million.")
+        self._child, self._numbers = Child(), itertools.count()
+        self._folder: Any = None
+        self._references: dict[Graph, dict[str, Any]] = {}
+        self._best: weakref.WeakKeyDictionary[Graph, float] = weakref.WeakKeyDictionary()
+        weakref.finalize(self, self._child.stop)
+
+    def __call__(self, schedules: Sequence[Schedule]) -> Iterator[Measurement]:
+        schedules = list(schedules)
+        for schedule in schedules:
+            check_cpu(schedule)
+        return self._measurements(schedules, find_compiler())
+
+    def close(self) -> None:
+        """End the child process and delete the temporary files. A later call starts afresh."""
+        self._child.stop()
+        self._references.clear()
+        if self._folder is not None:
+            self._folder.cleanup()
+            self._folder = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _measurements(self, schedules: list[Schedule], compiler: Sequence[str]) -> Iterator[Measurement]:
+        size = self.jobs * _BUILDS_A_JOB
+        for batch in (schedules[n : n + size] for n in range(0, len(schedules), size)):
+            self._child.start()
+            paths = [self._path(".so") for _ in batch]
+            with ThreadPoolExecutor(self.jobs) as pool:
+                builds = list(pool.map(self._build, batch, paths, itertools.repeat(compiler)))
+            for schedule, built in zip(batch, builds):
+                yield built if isinstance(built, Measurement) else self._time(schedule.sketch.graph, built)
+
+    def _path(self, suffix: str) -> Path:
+        self._folder = self._folder or scratch_folder()
+        return Path(self._folder.name, f"{next(self._numbers)}{suffix}")
+
+    def _build(self, schedule: Schedule, library: Path, compiler: Sequence[str]) -> _Built | Measurement:
+        start = time.perf_counter()
+        try:
+            code, packers = generate(schedule, "kernel")
+        except CostModelError as error:
+            return Measurement((), _INSTANTIATION_ERROR, time.perf_counter() - start, str(error))
+        try:
+            compile_library(compiler, code.source, library, self.build_timeout)
+        except CompileError as error:
+            number = _BUILD_TIMEOUT if isinstance(error, CompileTimeoutError) else _COMPILE_ERROR
+            return Measurement((), number, time.perf_counter() - start, str(error))
+        return _Built(library, packers, time.perf_counter() - start)
+
+    def _time(self, graph: Graph, built: _Built) -> Measurement:
+        start, best = time.perf_counter(), self._best.get(graph, math.inf)
+        job = self._reference(graph) | {
+            "library": str(built.library),
+            "packers": built.packers,
+            "repeats": self.repeats,
+            "repeat_seconds": self.repeat_seconds,
+            "timeout": self.timeout,
+            "hopeless": best * self.cutoff,
+        }
+        reply = self._child.ask(job, 60 + (self.repeats + 2) * (self.timeout + 4 * self.repeat_seconds))
+        built.library.unlink(missing_ok=True)
+        costs = tuple(reply.get("costs", ()))
+        self._best[graph] = min([best, *costs])
+        seconds = built.seconds + time.perf_counter() - start
+        return Measurement(costs, reply.get("error", 0), seconds, reply.get("message", ""))
+
+    def _reference(self, graph: Graph) -> dict[str, Any]:
+        """The files of a graph's inputs and right outputs, made on first use."""
+        if graph not in self._references:
+            if len(self._references) >= _KEPT_GRAPHS:
+                oldest = self._references.pop(next(iter(self._references)))
+                for path, _, _ in oldest["inputs"] + oldest["outputs"]:
+                    Path(path).unlink(missing_ok=True)
+            try:
+                inputs, outputs, tolerance = reference(graph)
+            except MemoryError as error:
+                raise CostModelError(
+                    f"The arrays of {graph.key[:200]} do not fit in memory. Measure a smaller workload."
+                ) from error
+            saved = {"inputs": list(map(self._save, inputs)), "outputs": list(map(self._save, outputs))}
+            self._references[graph] = {**saved, "tolerance": tolerance}
+        return self._references[graph]
+
+    def _save(self, array: np.ndarray) -> tuple[str, str, tuple[int, ...]]:
+        path = self._path(".bin")
+        try:
+            path.write_bytes(np.ravel(array).view(np.uint8).data)
+        except OSError as error:
+            raise no_room(error.strerror) from error
+        return str(path), array.dtype.name, array.shape
