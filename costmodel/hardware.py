@@ -12,6 +12,7 @@ from costmodel.files import PathLike
 
 _GPU_KINDS = ("cuda", "rocm", "metal", "opencl", "vulkan", "nvptx")
 Count = Annotated[int, msgspec.Meta(gt=0)]
+Capacity = Annotated[int, msgspec.Meta(ge=0)]
 Rate = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -70,7 +71,7 @@ class Hardware(config.Config, frozen=True, kw_only=True):
     """Peak float32 operations a core and cycle, with a multiply-add counted as two."""
     cache_line_bytes: Count = 64
     l1_bytes: Count = 32 * 1024
-    """First-level cache a core; on a GPU, shared memory a core."""
+    """First-level cache a core; on a GPU, shared memory a core; on an NPU, the buffer that stages cube operands."""
     l2_bytes: Count = 512 * 1024
     """Second-level cache a core; on a GPU, that of the whole device."""
     l3_bytes: Count = 16 * 1024 * 1024
@@ -79,6 +80,17 @@ class Hardware(config.Config, frozen=True, kw_only=True):
     blocks_per_core: Count = 1
     registers_per_core: Count = 65536
     """GPU only: 32-bit registers shared by a core's threads."""
+    ub_bytes: Capacity = 0
+    """NPU only, as are the rest: the vector unit's buffer."""
+    l0a_bytes: Capacity = 0
+    l0b_bytes: Capacity = 0
+    l0c_bytes: Capacity = 0
+    """The cube unit's buffers for its two operands and its result."""
+    block_bytes: Annotated[int, msgspec.Meta(gt=0, le=1024)] = 32
+    """The alignment of on-chip data, and the least that a core can store on its own."""
+    cube_size: Count = 16
+    least_core_elements: Count = 256
+    """The least work that is worth a core."""
 
 
 def load_hardware(name: "PathLike | Hardware") -> Hardware:
