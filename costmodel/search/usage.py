@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from costmodel.graph.expr import bytes_of
-from costmodel.schedule import scalar
+from costmodel.schedule import limits, scalar
+from costmodel.schedule.counts import Counter
 from costmodel.schedule.lower import lower
-from costmodel.schedule.scalar import Symbol, Value, product
+from costmodel.schedule.rewrites import stored_values
+from costmodel.schedule.scalar import Symbol, Value
 from costmodel.schedule.sketch import Sketch
-from costmodel.schedule.steps import THREADS, Kind
 
 _INSTRUCTIONS: dict[int, Callable[..., np.ndarray]] = {
     scalar.FMA: lambda a, b, c: a * b + c,
@@ -53,23 +53,9 @@ class Usage:
         )
 
 
-def _demands(sketch: Sketch) -> list[tuple[str, Value, int]]:
-    nest, limits, rows = lower(sketch.state), sketch.target.limits, []
-    for root in nest.roots:
-        blocks = [block for block in nest.blocks.values() if block is root or (block.outer or [0])[0] in root.loops]
-        for name, kinds, most in (
-            ("threads a block", THREADS, limits.threads),
-            ("virtual threads", (Kind.VTHREAD,), limits.virtual_threads),
-        ):
-            rows.append((name, product([loop.extent for loop in root.loops if loop.kind in kinds]), most))
-        for scope, most in (("shared", limits.shared_bytes), ("local", limits.local_bytes)):
-            sizes = [
-                product([span.size for span in block.region]) * sum(map(bytes_of, block.op.dtypes))
-                for block in blocks
-                if block.scope == scope
-            ]
-            rows.append((f"bytes of {scope} memory", sum(sizes), most))
-        for block in blocks:
-            lanes = [loop.extent for loop in block.loops if loop.kind == Kind.VECTORIZE]
-            rows += [("bytes a vector", each * bytes_of(block.op.dtypes[0]), limits.vector_bytes) for each in lanes]
-    return rows
+def _demands(sketch: Sketch) -> list[tuple[str, Value, Value]]:
+    nest = lower(sketch.state)
+    flags = {b: limits.scalarised(b, Counter(b, stored_values(b.op)[0])) for b in nest.blocks.values()}
+    names = [name.replace("_", " ") for name in limits.Usage._fields]
+    allowed = limits.allowance(sketch.target)
+    return [row for root in nest.roots for row in zip(names, limits.kernel_usage(root, flags), allowed)]

@@ -1,0 +1,93 @@
+"""What `tune` and `collect` share: which tasks, for which machine, timed by what."""
+
+import os
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from costmodel.errors import CostModelError, suggestion
+from costmodel.files import PathLike
+from costmodel.formats.tasks import Task, read_tasks
+from costmodel.graph.graph import Graph
+from costmodel.hardware import Hardware, Limits, Target, check_kind, generic_hardware, known_hardware, load_hardware
+from costmodel.measure import CRunner, Runner, host_hardware, host_target
+
+Source = Graph | Task | PathLike
+Sources = Source | Iterable[Source]
+Packing = Literal["none", "timed", "ahead"]
+_PACKINGS = ("none", "timed", "ahead")
+
+
+class Job(NamedTuple):
+    graph: Graph
+    target: Target
+    weight: float
+
+
+def listed(sources: Sources) -> list[Source]:
+    found = [sources] if isinstance(sources, Graph | Task | str | os.PathLike) else list(sources)
+    for each in found:
+        if not isinstance(each, Graph | Task | str | os.PathLike):
+            raise CostModelError(f"{each!r} is not a task. Give a Graph, as `workload` makes, or a task file's path.")
+    return found
+
+
+def plan(
+    sources: Sources, hardware: Hardware | PathLike | None, target: Target | str | None, packing: Packing | None
+) -> tuple[list[Job], Hardware]:
+    """Each distinct task with its target. The machine is this one, unless it is described or every task is a GPU's."""
+    tasks = [t for each in listed(sources) for t in ([each] if isinstance(each, Graph | Task) else read_tasks(each))]
+    if not tasks:
+        raise CostModelError("There is no task to work on. Give an operator, or a task file that is not empty.")
+    if packing is not None and packing not in _PACKINGS:
+        raise CostModelError(f"Unknown packing {packing!r}. {suggestion(str(packing), _PACKINGS)}")
+    described = None if hardware is None else load_hardware(hardware)
+    own = [task.target for task in tasks if isinstance(task, Task) and task.target.gpu]
+    given = Target.parse(target) if isinstance(target, str) else target
+    if given is None and own and (described.kind == "gpu" if described else len(own) == len(tasks)):
+        given = own[0]
+    base = given or (_target_of(described) if described else host_target())
+    machine = described or ((known_hardware(base) or generic_hardware(base)) if base.gpu else host_hardware())
+    check_kind(machine, base)
+
+    alike = [task for task in tasks if isinstance(task, Graph) or task.target.gpu == base.gpu]
+    jobs: dict[str, Job] = {}
+    for task in alike or tasks:
+        graph, weight = (task, 1.0) if isinstance(task, Graph) else (task.graph, task.weight)
+        layout = 1
+        if packing is not None:
+            layout = _PACKINGS.index(packing)
+        elif isinstance(target, Target):
+            layout = target.layout_rewrite
+        elif isinstance(task, Task) and not task.target.gpu:
+            layout = task.target.layout_rewrite
+        where = msgspec.structs.replace(base, layout_rewrite=0 if base.gpu else layout)
+        jobs[graph.key] = Job(graph, where, weight + (jobs[graph.key].weight if graph.key in jobs else 0))
+    return list(jobs.values()), machine
+
+
+def _target_of(hardware: Hardware) -> Target:
+    model = "".join(c if c.isalnum() or c in "-_." else "_" for c in hardware.name)
+    if hardware.kind == "gpu":
+        return Target.parse(f"cuda -model={model}")
+    limits = Limits(hardware.cores, hardware.vector_bytes, hardware.cache_line_bytes, 0, 0, 0, 0, 0)
+    return Target(f"llvm -model={model}", limits)
+
+
+def runner_for(runner: Runner | str, hardware: Hardware) -> Runner:
+    """Your own runner, or the one named "c" or "tvm"."""
+    if not isinstance(runner, str):
+        return runner
+    if runner == "tvm":
+        from costmodel.tvm import Runner as TvmRunner
+
+        return TvmRunner()
+    if runner != "c":
+        raise CostModelError(f"There is no runner {runner!r}. {suggestion(runner, ['c', 'tvm'])}")
+    if hardware.kind != "cpu":
+        raise CostModelError(
+            f"The C runner times CPU kernels only, and {hardware.name!r} is a {hardware.kind.upper()}. Give a runner "
+            "for that device, or tune with --trials 0 for the model's best guess."
+        )
+    return CRunner()

@@ -1,0 +1,128 @@
+"""The valid tilings of a sketch as a small automaton, so that NumPy and jitted code round to them in the same way.
+
+A split's lengths are chosen from the innermost out, each from the divisors of what the earlier ones left. Where that
+rest has a prime factor above 7, lengths that do not divide it are allowed too, and the last tile is partial.
+A knob's *place* is its coordinate in the search: log2 of a tile length, or the rank of an unroll depth.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_ROUND_SIZES = tuple(base << shift for base in (2, 3) for shift in range(10))
+_FAR = 1e4
+
+
+class Group(NamedTuple):
+    """The knobs of one split, innermost first. They share `extent`, and each is at most its entry in `caps`.
+
+    Unless `exact`, round sizes that do not divide are allowed too. An unroll depth is a group with `depths`.
+    """
+
+    columns: tuple[int, ...]
+    caps: tuple[int, ...] = (0,)
+    extent: int = 1
+    exact: bool = True
+    depths: tuple[int, ...] = ()
+
+
+class Lattice(NamedTuple):
+    """Axes: S states (state 0 is the end), O options, G groups, L levels, K knobs."""
+
+    value: Any  # [S, O]
+    place: Any  # [S, O]
+    ways: Any  # [S, O] logarithm of the number of ways to go on
+    following: Any  # [S, O]
+    left: Any  # [S] log2 of the extent that remains
+    start: Any  # [G]
+    columns: Any  # [G, L]
+    slot: Any  # [K] a knob's position in the flattened [L, G]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (*self.value.shape, *self.columns.shape, len(self.slot))
+
+    def padded(self, sizes: Sequence[int]) -> "Lattice":
+        """With the given sizes for S, O, G, L and K. Extra knobs are always 1; G must leave one group spare."""
+        states, options, groups, levels, knobs = sizes
+
+        def grown(array: np.ndarray, shape: tuple[int, ...], fill: float = 0) -> np.ndarray:
+            return np.pad(array, [(0, new - old) for new, old in zip(shape, array.shape)], constant_values=fill)
+
+        tables = [grown(a, (states, options), fill) for a, fill in zip(self[:4], (1, _FAR, -_FAR, 0))]
+        level, group = np.divmod(self.slot, len(self.start))
+        slot = grown(level * groups + group, (knobs,), groups - 1).astype(np.int32)
+        rest = grown(self.left, (states,)), grown(self.start, (groups,)), grown(self.columns, (groups, levels))
+        return Lattice(*tables, *rest, slot)
+
+    def walk(self, count: int, prefer: Callable[[int, Any], Any], xp: Any = np) -> tuple[Any, Any]:
+        """Values and places `[count, K]`, taking at each level the option that `prefer(level, states)` rates best."""
+        state, values, places = xp.broadcast_to(self.start, (count, len(self.start))), [], []
+        for level in range(self.columns.shape[1]):
+            option = prefer(level, state).argmax(-1)
+            values.append(self.value[state, option])
+            places.append(self.place[state, option])
+            state = self.following[state, option]
+        return xp.concatenate(values, 1)[:, self.slot], xp.concatenate(places, 1)[:, self.slot]
+
+    def nearest(self, places: Any, xp: Any = np) -> tuple[Any, Any]:
+        """The valid point near each row. Each level makes up for the rounding inside it, so tiles keep their sizes."""
+        wanted = xp.cumsum(xp.maximum(places, 0)[:, self.columns], axis=-1) - self.left[self.start][None, :, None]
+
+        def closeness(level: int, state: Any) -> Any:
+            return -xp.abs((wanted[..., level] + self.left[state])[..., None] - self.place[state])
+
+        return self.walk(len(places), closeness, xp)
+
+
+def lattice_of(groups: Sequence[Group], knobs: int) -> Lattice:
+    rows: list[list[tuple[float, ...]]] = [[(1, 0, 0, 0)]]
+    left, known = [0.0], dict[tuple[Any, ...], int]()
+
+    def state(extent: int, caps: tuple[int, ...], exact: bool, depths: tuple[int, ...] = ()) -> int:
+        if caps and (key := (extent, caps, exact, depths)) not in known:
+            row: list[tuple[float, ...]] = [(depth, rank, 0, 0) for rank, depth in enumerate(depths)]
+            for length in () if depths else lengths(extent, caps[0], exact):
+                rest = -(-extent // length), caps[1:], exact
+                row.append((length, math.log2(length), math.log(_ways(*rest)), state(*rest)))
+            known[key] = len(rows)
+            rows.append(row)
+            left.append(math.log2(extent))
+        return known[key] if caps else 0
+
+    start = np.array([state(g.extent, g.caps, g.exact, g.depths) for g in groups] + [0], np.int32)
+    columns = np.zeros((len(start), max((len(group.columns) for group in groups), default=1)), np.int32)
+    slot = np.zeros(knobs, np.int32)
+    for n, group in enumerate(groups):
+        columns[n, : len(group.columns)] = group.columns
+        slot[list(group.columns)] = np.arange(len(group.columns)) * len(start) + n
+    width = max(map(len, rows))
+    table = np.array([row + [(1, _FAR, -_FAR, 0)] * (width - len(row)) for row in rows]).transpose(2, 0, 1)
+    return Lattice(table[0], table[1], table[2], table[3].astype(np.int32), np.array(left), start, columns, slot)
+
+
+@lru_cache(maxsize=65536)
+def lengths(extent: int, cap: int, exact: bool = True) -> tuple[int, ...]:
+    """The lengths, up to `cap`, by which a loop may be split.
+
+    >>> lengths(12, 64), lengths(13, 64)
+    ((1, 2, 3, 4, 6, 12), (1, 2, 3, 4, 6, 7, 8, 12, 13))
+    """
+    small = np.arange(1, math.isqrt(extent) + 1)
+    small = small[extent % small == 0]
+    found = {*small.tolist(), *(extent // small).tolist()}
+    rough = extent
+    for prime in (2, 3, 5, 7):
+        while rough % prime == 0:
+            rough //= prime
+    if rough > 1 or not exact:
+        found |= {*_ROUND_SIZES, -(-extent // 2), -(-extent // 4)}
+    return tuple(sorted(n for n in found if n <= min(extent, cap)))
+
+
+@lru_cache(maxsize=65536)
+def _ways(extent: int, caps: tuple[int, ...], exact: bool) -> int:
+    return sum(_ways(-(-extent // n), caps[1:], exact) for n in lengths(extent, caps[0], exact)) if caps else 1
