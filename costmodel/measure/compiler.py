@@ -13,7 +13,7 @@ from pathlib import Path
 
 from costmodel.errors import CostModelError
 
-_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pipe")
+_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-tree-vectorize", "-fPIC", "-shared", "-pipe")
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
 _OPENMP = (("-fopenmp",), ("-Xpreprocessor", "-fopenmp", "-lomp"))
 _PROBE = "#include <omp.h>\n#include <stdlib.h>\nint probe(void) { return omp_get_max_threads(); }\n"

@@ -18,9 +18,9 @@ from costmodel.schedule.nest import Block, Loop
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.steps import Kind
 
-MOST_AUTO_UNROLLED = 128
-MOST_UNROLLED = 256
-"""Statements that `auto_unroll` and `unroll` may make of one loop; beyond these, compiling takes too long."""
+_MOST_UNROLLED = 256
+_MOST_AUTO_UNROLLED = {True: 112, False: 24}
+"""Statements that `unroll`, and `auto_unroll` of a reduction or a spatial loop, may make. More only slow the build."""
 
 _LARGEST_TABLE = 1024
 _WORTH_THREADS = 1 << 14
@@ -77,10 +77,11 @@ class Program:
         digits = _digits([*block.offsets.values(), *(guard.index for guard in block.guards)])
         steps: list[Variable | Work] = []
         for loop in block.loops:
-            unroll = unroll if loop.unroll is None else min(_int(loop.unroll), MOST_AUTO_UNROLLED)
+            unroll = unroll if loop.unroll is None else _int(loop.unroll)
             adjoins = bool(steps) and isinstance(steps[-1], Variable) and steps[-1].parallel
             parallel = loop.kind == Kind.PARALLEL and not loop.reduce and (adjoins or not threaded)
-            steps += self._loops(loop, digits, parallel, MOST_UNROLLED if loop.kind == Kind.UNROLL else unroll)
+            most = _MOST_UNROLLED if loop.kind == Kind.UNROLL else min(unroll, _MOST_AUTO_UNROLLED[loop.reduce])
+            steps += self._loops(loop, digits, parallel, most)
             threaded |= parallel and loop.real
             steps += [self._work(child, threaded, unroll) for child in loop.attached]
         place = Position(_address([self._form(block.offsets[axis]) for axis in block.op.axis], sizes))

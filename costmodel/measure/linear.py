@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 @dataclass(eq=False)
 class Variable:
-    """The counter of a C loop, from 0 up to `extent`. The loop is unrolled if that makes at most `unroll` statements."""
+    """The counter of a C loop, from 0 up to `extent`. It is unrolled if that makes at most `unroll` statements."""
 
     name: str
     extent: int

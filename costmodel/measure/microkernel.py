@@ -48,7 +48,7 @@ class Microkernel:
             branches.append(([], nested(tile.variables, scope, single.code, self.prelude, unroll=False)))
         if len(branches) == 1 and not counts:
             return branches[0][1]
-        code = Code([f"const int64_t count_{v} = {count};" for v, count in counts.items()])
+        code = Code([f"const int64_t count_{v} = {count};" for v, count in counts.items()], math.inf)
         for n, (tests, body) in enumerate(branches):
             code += body.under(("else " * (n > 0) + (f"if ({' && '.join(tests)})" if tests else "")).strip())
         return code
@@ -143,8 +143,8 @@ class Microkernel:
 
     def _store(self, target: Expr, value: Expr, lane: Variable) -> Code:
         lines = self.printer.store(target, value, lane)
-        reads = sum(line.count("[") for line in lines)
-        return Code(lines, max(reads / 2, value.size / 12, 0.5))
+        text = "".join(lines)  # accesses and branches are what the compiler spends its time on
+        return Code(lines, max(text.count("[") / 2 + 3 * text.count("?"), value.size / 12, 0.5))
 
 
 def _registers(name: str, work: Work, lane: Variable) -> tuple[Expr, ...]:

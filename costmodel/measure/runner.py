@@ -1,5 +1,6 @@
 """Measuring schedules: the interface that any runner has, and the one that builds and times C on this machine."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -29,6 +30,9 @@ from costmodel.schedule.sketch import Schedule
 
 _INSTANTIATION_ERROR, _COMPILE_ERROR, _BUILD_TIMEOUT = 1, 2, 6
 _KEPT_GRAPHS = 32
+_SETTLE_SECONDS = 0.15
+"""How long the threads of NumPy's BLAS may spin after their work, which would halve a kernel's speed."""
+
 _BUILDS_A_JOB = 8
 """How far building runs ahead of timing, which is the work that an interruption wastes."""
 
@@ -81,6 +85,7 @@ class CRunner:
                 raise CostModelError(f"The runner's {name} is {value!r}. Give a positive number below a million.")
         self._child, self._numbers = Child(), itertools.count()
         self._folder: Any = None
+        self._settled = 0.0
         self._references: dict[Graph, dict[str, Any]] = {}
         self._best: weakref.WeakKeyDictionary[Graph, float] = weakref.WeakKeyDictionary()
         weakref.finalize(self, self._child.stop)
@@ -109,6 +114,9 @@ class CRunner:
         size = self.jobs * _BUILDS_A_JOB
         for batch in (schedules[n : n + size] for n in range(0, len(schedules), size)):
             self._child.start()
+            for graph in list(dict.fromkeys(schedule.sketch.graph for schedule in batch))[:_KEPT_GRAPHS]:
+                with contextlib.suppress(CostModelError):  # it is raised again if a kernel of this graph builds
+                    self._reference(graph)
             paths = [self._path(".so") for _ in batch]
             with ThreadPoolExecutor(self.jobs) as pool:
                 builds = list(pool.map(self._build, batch, paths, itertools.repeat(compiler)))
@@ -142,6 +150,7 @@ class CRunner:
             "timeout": self.timeout,
             "hopeless": best * self.cutoff,
         }
+        time.sleep(max(self._settled - time.perf_counter(), 0))
         reply = self._child.ask(job, 60 + (self.repeats + 2) * (self.timeout + 4 * self.repeat_seconds))
         built.library.unlink(missing_ok=True)
         costs = tuple(reply.get("costs", ()))
@@ -164,6 +173,7 @@ class CRunner:
                 ) from error
             saved = {"inputs": list(map(self._save, inputs)), "outputs": list(map(self._save, outputs))}
             self._references[graph] = {**saved, "tolerance": tolerance}
+            self._settled = time.perf_counter() + _SETTLE_SECONDS
         return self._references[graph]
 
     def _save(self, array: np.ndarray) -> tuple[str, str, tuple[int, ...]]:

@@ -15,9 +15,10 @@ from costmodel.measure.stages import Function
 from costmodel.measure.work import Buffer
 from costmodel.schedule.sketch import Schedule
 
-_RESERVED = """alignas alignof asm auto bool break case char class const constexpr continue default delete do double else
-    enum extern false float for free goto if inline int long main malloc memcpy memset new nullptr register restrict
-    return short signed sizeof static struct switch template true typedef typeof union unsigned void volatile while"""
+_RESERVED = """alignas alignof asm auto bool break case char class const constexpr continue default delete do double
+    else enum extern false float for free goto if inline int long main malloc memcpy memset new nullptr register
+    restrict return short signed sizeof static struct switch template true typedef typeof union unsigned void volatile
+    while"""
 _THREADS = """#ifdef _OPENMP
 #include <omp.h>
 #else

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from costmodel.graph.evaluate import operator_of
-from costmodel.graph.expr import Call, bytes_of, walk
+from costmodel.graph.expr import Call, Select, bytes_of, walk
 from costmodel.hardware import Hardware
 from costmodel.measure.linear import Linear, Quotient, Variable
 from costmodel.measure.prelude import computed
@@ -39,11 +39,9 @@ def plan(work: Work, hardware: Hardware, names: Names) -> Tile:
     outer, reductions, spatial = _innermost(work)
     width = max(hardware.vector_bytes // max(bytes_of(computed(value.dtype)) for value in work.values), 1)
     work, lane = _choose_lane(work, reductions, spatial, width)
-    if lane is None and not spatial and outer and isinstance(last := outer[-1], Variable) and not last.reduce:
-        if _fits(work, last, []) and not (reductions and _gathers(work, last, width)):
-            lane = last
-            spatial.append(last)
-            outer.pop()
+    last = outer[-1] if outer else None
+    if lane is None and not spatial and isinstance(last, Variable) and _can_lend(work, last, reductions, width):
+        lane, spatial, outer = last, [last], outer[:-1]
     chosen = [lane] if lane and not lane.reduce else []
     for variable in reversed(spatial if reductions else ()):
         if variable is not lane and len(chosen) < 4 and _fits(work, variable, chosen):
@@ -51,8 +49,7 @@ def plan(work: Work, hardware: Hardware, names: Names) -> Tile:
     if reductions:
         sizes = _register_sizes(work, chosen, lane, width, hardware.vector_registers)
     else:
-        most = width * (1 if sum(value.size for value in work.values) > _LARGE_EXPRESSION else 4)
-        sizes = [min(variable.extent, most) for variable in chosen]
+        sizes = [_strip_size(work, variable, width) for variable in chosen]
     size_of, variables = dict(zip(chosen, sizes)), []
     for variable in spatial:
         size = size_of.get(variable, 1)
@@ -78,9 +75,9 @@ def _innermost(work: Work) -> tuple[list[Variable | Work], list[Variable], list[
     """The outer steps, then a run of reduction loops, then the spatial loops inside those."""
     outer, free = list(work.steps), []
     while outer and isinstance(last := outer[-1], Variable) and not last.parallel:
-        free.append(last)
+        free.insert(0, last)
         outer.pop()
-    free = sorted(reversed(free), key=lambda variable: variable.vector and not variable.reduce)
+    free.sort(key=lambda variable: variable.vector and not variable.reduce)
     runs: tuple[list[Variable], list[Variable]] = [], []
     for reduce in (False, True):
         while free and free[-1].reduce == reduce:
@@ -93,7 +90,6 @@ def _choose_lane(
 ) -> tuple[Work, Variable | None]:
     """The loop along which most accesses are contiguous. It absorbs the loops that continue it in memory."""
     options = [variable for variable in reversed(spatial) if _fits(work, variable, [])]
-    accesses = len(elements(*work.values)) + (not reductions)
 
     def cost(variable: Variable) -> float:
         stores = sum(not _contiguous(target, variable, width) for target in elements(*work.targets))
@@ -107,12 +103,33 @@ def _choose_lane(
             work, along = _merge(work, along, reductions)
             if along.extent >= width * (1 if lane is None else 4):
                 return work, along
-    if lane is None:
-        return work, None
-    calls = any(isinstance(node, Call) for node in walk(*work.values))
-    if reductions and accesses == 1 and _gathers(work, lane, width) and not (calls or lane.vector):
-        return work, None
-    return _merge(work, lane, spatial)
+    return _merge(work, lane, spatial) if lane and _pays(work, lane, reductions, width) else (work, None)
+
+
+def _pays(work: Work, lane: Variable, reductions: list[Variable], width: int) -> bool:
+    """Vectors gain nothing if they are only gathered and added, or only scattered."""
+    if any(isinstance(node, Call) for node in walk(*work.values)):
+        return True
+    if reductions:
+        return lane.vector or len(elements(*work.values)) != 1 or not _gathers(work, lane, width)
+    return all(_contiguous(elements(target)[-1], lane, width) for target in work.targets)
+
+
+def _can_lend(work: Work, loop: Variable, reductions: list[Variable], width: int) -> bool:
+    """Whether the loop just outside a stage's innermost ones can give the lanes that those lack."""
+    if loop.reduce or not _fits(work, loop, []):
+        return False
+    return not _gathers(work, loop, width) if reductions else _pays(work, loop, reductions, width)
+
+
+def _strip_size(work: Work, lane: Variable, width: int) -> int:
+    """The elements that one iteration of an elementwise loop covers: a few vectors, and without a tail if possible."""
+    plain = not any(isinstance(node, Select | Call) for node in walk(*work.values))
+    most = 4 if plain and not _gathers(work, lane, width) else 2
+    most = 1 if sum(value.size for value in work.values) > _LARGE_EXPRESSION else most
+    if lane.extent <= most * width:
+        return lane.extent
+    return next((n for n in range(most, 0, -1) if lane.extent % (n * width) == 0), min(most, 2)) * width
 
 
 def _contiguous(element: Element, variable: Variable, width: int) -> bool:
