@@ -24,6 +24,20 @@ _PUBLIC = {
     "read_log": "formats.log",
     "write_log": "formats.log",
     "read_tasks": "formats.tasks",
+    "extract_features": "features.extract",
+    "feature_names": "features.extract",
+    "margins": "features.extract",
+    "Model": "model.model",
+    "load_model": "model.file",
+    "featurize": "api.features",
+    "demo": "api.demo",
+    "unpack_demo": "api.demo",
+    "describe": "api.show",
+    "read_schedule": "api.show",
+    "rewrite_layout": "schedule.repack",
+    "train": "api.train",
+    "rank": "api.rank",
+    "evaluate": "api.rank",
 }
 __all__ = sorted(_PUBLIC)
 

@@ -56,6 +56,13 @@ def atomic(path: PathLike) -> Iterator[BinaryIO]:
         ) from error
 
 
+def check_writable(path: PathLike) -> None:
+    """Fail now, not after the work whose result is to go there."""
+    folder = next(parent for parent in Path(path).absolute().parents if os.path.exists(parent))
+    if os.path.isdir(path) or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise CostModelError(f"{path}: cannot write a file there. Choose another path.")
+
+
 def write(path: PathLike, content: str | bytes) -> None:
     """Write a whole file atomically."""
     with atomic(path) as file:

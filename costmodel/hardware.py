@@ -37,8 +37,9 @@ class Target(msgspec.Struct, frozen=True):
     layout_rewrite: int = 0
 
     @classmethod
-    def parse(cls, text: str, limits: Limits | None = None, layout_rewrite: int = 0) -> "Target":
+    def parse(cls, text: str, limits: Limits | tuple[int, ...] | None = None, layout_rewrite: int = 0) -> "Target":
         """A target such as `llvm -mcpu=core-avx2` or `cuda`, with Ansor's default limits unless some are given."""
+        limits = Limits(*limits) if isinstance(limits, tuple) else limits
         if limits is None and text.partition(" ")[0] in _GPU_KINDS:
             limits = Limits(-1, 16, 64, 49152, 2**31 - 1, 1024, 8, 32)
         return cls(text, limits or Limits(os.cpu_count() or 1, 64, 64, 0, 0, 0, 0, 0), layout_rewrite)
@@ -91,6 +92,12 @@ class Hardware(config.Config, frozen=True, kw_only=True):
     cube_size: Count = 16
     least_core_elements: Count = 256
     """The least work that is worth a core."""
+
+    def parameters(self) -> dict[str, float]:
+        """The numbers above by name. Pass such a dict as `hardware` to differentiate a score with respect to them."""
+        return {
+            name: float(value) for name, value in msgspec.structs.asdict(self).items() if isinstance(value, int | float)
+        }
 
 
 def load_hardware(name: "PathLike | Hardware") -> Hardware:

@@ -3,6 +3,7 @@
 Commands import the API inside their function, so that `--help` does not import JAX.
 """
 
+import contextlib
 import importlib
 import logging
 import os
@@ -39,7 +40,19 @@ class _Messages(logging.Handler):
         print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
+def _cache_compilations() -> None:
+    """Keep XLA's output between runs. This goes through the environment, so the user's own settings win."""
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.path.join(root, "costmodel", "xla")
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
 def main() -> None:
+    _cache_compilations()
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
     try:

@@ -21,6 +21,10 @@ Lists = Annotated[list[Path] | None, typer.Option("--list", metavar="FILE", help
 Machine = Annotated[
     str | None, typer.Option("--hardware", metavar="NAME|FILE", help="The machine: a shipped name or a TOML file.")
 ]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option("--set", help="ansor (the default), loop_block or analytic; repeat it, or join them with commas."),
+]
 SameMachine = Annotated[bool, typer.Option("--same-machine", help="Pool one task's records across folders.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Stop at the first bad line instead of skipping it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for programs instead of tables.")]
@@ -39,3 +43,8 @@ def keywords(pairs: list[str] | None) -> dict[str, Any]:
         except (ValueError, SyntaxError):
             found[key] = text
     return found
+
+
+def reading(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Of a command's `locals()`, the options that say how to read logs."""
+    return {name: arguments[name] for name in ("tasks", "workloads", "lists", "hardware", "same_machine", "strict")}

@@ -1,13 +1,16 @@
 """From a log's workload key to its graph."""
 
+import os
+import uuid
 from collections.abc import Iterable
+from typing import Any
 
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 from costmodel.formats.log import Record
 from costmodel.formats.tasks import Task, read_tasks
 from costmodel.graph.graph import Graph
-from costmodel.graph.workloads import load_workloads, workload_of_key
+from costmodel.graph.workloads import load_workloads, registered, workload_of_key
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.schedule.steps import open_knobs
 
@@ -43,7 +46,45 @@ class Catalog:
     def schedule(self, record: Record) -> Schedule:
         """A record's schedule; its sketch has every split length and unroll depth open."""
         steps, knobs = open_knobs(record.steps)
-        return Schedule(Sketch(self.graph(record.key), record.target, steps), tuple(knobs))
+        sketch = Sketch(self.graph(record.key), record.target, steps)
+        check_notes(record, sketch.state.notes)
+        return Schedule(sketch, tuple(knobs))
+
+
+class Definitions:
+    """What a worker process needs to build the same catalog. Making one checks the task files and runs the workload files."""
+
+    def __init__(self, tasks: Iterable[PathLike | Task | Graph] = (), workloads: Iterable[PathLike] = ()) -> None:
+        tasks = list(tasks)
+        self._tasks = [each if isinstance(each, Task | Graph) else os.path.abspath(each) for each in tasks]
+        self._catalog: Catalog | None = Catalog(tasks, workloads)
+        self._functions, self._token = dict(registered), uuid.uuid4().hex
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_catalog": None}
+
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
+            if self._token not in _worker_catalog:
+                registered.update(self._functions)
+                _worker_catalog.clear()
+                _worker_catalog[self._token] = Catalog(self._tasks)
+            self._catalog = _worker_catalog[self._token]
+        return self._catalog
+
+
+_worker_catalog: dict[str, Catalog] = {}
+
+
+def check_notes(record: Record, notes: dict[int, int]) -> None:
+    """Refuse a record whose splits were made on loops of other extents than the graph's."""
+    for number, extent in notes.items():
+        noted = record.steps[number].extent  # type: ignore[union-attr]
+        if noted and noted != extent:
+            raise CostModelError(
+                f"the split extents in the log disagree with the graph: step {number} splits a loop of {noted}, and the "
+                f"graph's has {extent}. Check the order of the arguments of {record.key[:200]} in its definition."
+            )
 
 
 def _canonical(key: str) -> str:

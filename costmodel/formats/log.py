@@ -7,6 +7,7 @@ import lzma
 import math
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -68,6 +69,12 @@ class Record(msgspec.Struct, frozen=True):
         task = [self.key, target.text, target.limits, self.host, target.layout_rewrite, self.input_names]
         result = [self.costs, self.error, self.wall_seconds, self.timestamp]
         return json.dumps(msgspec.to_builtins({"i": [task, [[], self.steps]], "r": result, "v": _VERSIONS[-1]}))
+
+
+def describe_errors(codes: Iterable[int]) -> str:
+    """How many of each error code, with its meaning."""
+    counts = sorted(Counter(map(int, codes)).items())
+    return ", ".join(f"{n} with error {code}: {ERRORS[code if 0 <= code < len(ERRORS) else -1]}" for code, n in counts)
 
 
 class _Task(msgspec.Struct, array_like=True, frozen=True):

@@ -14,7 +14,7 @@ from costmodel.graph.graph import Graph
 LIBRARY = "costmodel."
 """The prefix of the library's operators in a workload key, which keeps them apart from users' names."""
 
-_registered: dict[str, Callable[..., Any]] = {}
+registered: dict[str, Callable[..., Any]] = {}
 
 
 def register_workload(name: Any, function: Callable[..., Any] | None = None, override: bool = True) -> Any:
@@ -23,9 +23,9 @@ def register_workload(name: Any, function: Callable[..., Any] | None = None, ove
         name, function = name.__name__, name
     if function is None:
         return lambda function: register_workload(name, function, override)
-    if name in _registered and not override:
+    if name in registered and not override:
         raise CostModelError(f"The workload {name!r} is already registered. Choose another name.")
-    _registered[name] = function
+    registered[name] = function
     return function
 
 
@@ -46,7 +46,7 @@ def load_workloads(path: PathLike) -> None:
 def _functions() -> dict[str, Callable[..., Any]]:
     from costmodel.graph import operators  # which is written in the language that exports this module's decorator
 
-    return {LIBRARY + name: getattr(operators, name) for name in operators.__all__} | _registered
+    return {LIBRARY + name: getattr(operators, name) for name in operators.__all__} | registered
 
 
 def workload(name: str, /, *args: Any, **kwargs: Any) -> Graph:

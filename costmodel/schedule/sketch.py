@@ -171,11 +171,11 @@ class Sketch:
             order[place] = old
         self.apply(step.Reorder(stage, tuple(order)))
 
-    def fuse(self, *loops: Iterator) -> Iterator:
-        """`for i in 4: for j in 8` becomes `for i@j in 32`."""
-        stage, places = self._locate_all(loops)
-        self.apply(step.Fuse(stage, tuple(places)))
-        return loops[0].stage.loops[places[0]]
+    def fuse(self, *loops: Iterator, stage: StageLike | None = None) -> Iterator:
+        """`for i in 4: for j in 8` becomes `for i@j in 32`. With no loops, `stage` gets an outermost loop of extent 1."""
+        number, places = self._locate_all(loops) if loops or stage is None else (self._number(stage), [])
+        self.apply(step.Fuse(number, tuple(places)))
+        return self.state.stages[number].loops[min(places, default=0)]
 
     def parallel(self, loop: Iterator) -> None:
         self.apply(step.Annotate(*self._locate(loop), Kind.PARALLEL))

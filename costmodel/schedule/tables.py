@@ -19,7 +19,7 @@ class Tables(NamedTuple):
     register numbers. The other static fields' columns are named by the tuples below.
     """
 
-    sizes: Any  # [3] knobs, registers before the program's results, 1 for a GPU
+    sizes: Any  # [4] knobs, registers before the program's results, 1 for a GPU, 1 for NVIDIA's
     constants: Any  # [H] float32
     wrapped: Any  # [H] the same modulo 2^32, which keeps integers exact past float32's 2^24
     program: Any  # [levels, LANES, 4] instruction and three operands
@@ -74,6 +74,11 @@ class Bucket(NamedTuple):
             2,
             1,
         )
+        return Bucket(*(-(-size // step) * step for size, step in zip(self, steps)))
+
+    def roomy(self) -> "Bucket":
+        """Sizes so generous that a whole collection of logs usually compiles once."""
+        steps = (32, 64, 256, 24, 4, 4, 4, 2) if self.levels else (1, 64, 1, 16, 8, 5, 6, 4)
         return Bucket(*(-(-size // step) * step for size, step in zip(self, steps)))
 
 

@@ -94,7 +94,9 @@ def tabulate(state: State, target: Target) -> Tables:
         )
     order = [(store, initial) for block, initial in statements for store in rows[block]]
     return Tables(
-        sizes=np.array([len(nest.tape.knobs), len(program.constants), target.gpu], np.int32),
+        sizes=np.array(
+            [len(nest.tape.knobs), len(program.constants), target.gpu, target.kind in ("cuda", "nvptx")], np.int32
+        ),
         constants=program.constants,
         wrapped=program.wrapped,
         program=program.levels,

@@ -1,0 +1,46 @@
+"""`costmodel features`."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+import numpy as np
+
+from costmodel import files
+from costmodel.api.sources import Paths, Reading, Sources
+from costmodel.files import PathLike
+
+VERSION = 1
+
+
+def featurize(
+    logs: Paths = None,
+    *,
+    output: PathLike | None = None,
+    sets: str | Sequence[str] = "ansor",
+    buffers: int = 5,
+    cache_line: int | None = None,
+    **reading: Unpack[Reading],
+) -> dict[str, np.ndarray]:
+    """Every record's features, in input order, as the arrays that `output` (an `.npz`) gets.
+
+    `features` is `[record, store, column]` and `mask` `[record, store]`, all false for an invalid schedule. `names`
+    names the columns. By record there are `file`, `line`, `task` (a number into `task_keys`) and `time` (seconds, or NaN).
+    """
+    sources = Sources(logs, **reading)
+    from costmodel.features.extract import features_named
+
+    data = sources.dataset(features_named(sets, buffers=buffers, cache_line=cache_line))
+    features, mask = data.padded()
+    arrays = {
+        "features": features,
+        "mask": mask,
+        "names": np.array(data.features.names),
+        "file": np.array(data.files)[data.records["file"]],
+        **{name: data.records[name].copy() for name in ("line", "task", "time")},
+        "task_keys": np.array([task.key for task in data.tasks]),
+        "version": np.array(VERSION),
+    }
+    if output is not None:
+        with files.atomic(output) as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+    return arrays

@@ -1,0 +1,103 @@
+"""`costmodel rank` and `costmodel eval`."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from costmodel.api.sources import Paths, Reading, Sources, listed, report_unusable
+from costmodel.errors import CostModelError, log
+from costmodel.files import PathLike
+from costmodel.formats.tasks import Task, read_tasks
+
+if TYPE_CHECKING:
+    from costmodel.model.model import Model
+    from costmodel.training.dataset import Dataset
+
+
+def _scored(model: "PathLike | Model", sources: Sources) -> tuple["Dataset", np.ndarray]:
+    """The records, without their features, and each member's scores."""
+    from costmodel.model.file import load_model
+    from costmodel.training.dataset import Dataset
+    from costmodel.training.metrics import member_scores
+
+    loaded, parts, scores = load_model(model), [], []
+    for data in sources.stream(loaded.features):
+        scores.append(member_scores(loaded, data))
+        parts.append(replace(data, rows=np.zeros((0, 0), np.float32)))
+    return Dataset.join(parts), np.concatenate(scores)
+
+
+def rank(model: "PathLike | Model", logs: Paths = None, **reading: Unpack[Reading]) -> list[dict[str, Any]]:
+    """A dict for each record, in input order: `file`, `line`, `task` (its workload key), `score` and `rank`.
+
+    A higher score is faster, and rank 1 is the best of its task. An invalid schedule has the score None and ranks last.
+    An ensemble adds `uncertainty`. Measured times play no part.
+    """
+    data, members = _scored(model, Sources(logs, **reading))
+    scores, places = members.mean(1), np.zeros(len(data), int)
+    for _, own in data.by_task():
+        places[own[np.argsort(-scores[own], kind="stable")]] = np.arange(1, len(own) + 1)
+    columns: dict[str, list[Any]] = {
+        "file": [data.files[file] for file in data.records["file"].tolist()],
+        "line": data.records["line"].tolist(),
+        "task": [data.tasks[task].key for task in data.records["task"].tolist()],
+        "score": _numbers(scores),
+        "rank": places.tolist(),
+    }
+    if members.shape[1] > 1:
+        centred = np.array(members)  # a rank loss leaves each member an arbitrary offset in each task
+        for _, own in data.by_task():
+            centred[own] -= np.nan_to_num(members[own]).sum(0) / max(np.isfinite(scores[own]).sum(), 1)
+        columns["uncertainty"] = _numbers(centred.std(1))
+    return [dict(zip(columns, row)) for row in zip(*columns.values())]
+
+
+def _numbers(values: np.ndarray) -> list[float | None]:
+    return [None if value != value else value for value in values.tolist()]
+
+
+def evaluate(
+    model: "PathLike | Model", logs: Paths = None, *, network: PathLike | None = None, **reading: Unpack[Reading]
+) -> dict[str, Any]:
+    """Judge a model's ranking against measured times: means over tasks, `by_task`, and the `skipped` tasks.
+
+    `network`, a network's task file, adds TenSet's weighted score for the top 1 and top 5. It also defines its tasks.
+    """
+    weighted = [] if network is None else read_tasks(network)
+    reading["tasks"] = [*listed(reading.get("tasks")), *listed(network)]
+    data, members = _scored(model, Sources(logs, **reading))
+    from costmodel.training import metrics
+
+    report_unusable(data)
+    result = metrics.summarise(data, members.mean(1))
+    if result["skipped"]:
+        log.warning(
+            f"{len(result['skipped'])} tasks were skipped: they have fewer than {metrics.MIN_RECORDS} measured records, or only equal times."
+        )
+    if network is not None:
+        result["network"] = _network(str(network), weighted, data, members.mean(1))
+    return result
+
+
+def _network(path: str, tasks: list[Task], data: "Dataset", scores: np.ndarray) -> dict[str, Any]:
+    from costmodel.training import metrics
+
+    weights: dict[str, float] = {}
+    for task in tasks:
+        weights[task.key] = weights.get(task.key, 0) + task.weight
+    found = [(data.tasks[n], own, times) for n, own, times in metrics.timed_tasks(data, scores) if len(times)]
+    found = [each for each in found if each[0].key in weights]
+    if not found:
+        raise CostModelError(f"{path}: none of this network's tasks has measured records in these logs. Give its logs.")
+    if len({task.machine for task, *_ in found}) > 1:
+        raise CostModelError(
+            f"{path}: this network's logs lie in several folders. Give one machine's, or --same-machine."
+        )
+    missing = sorted(weights.keys() - {task.key for task, *_ in found})
+    if missing:
+        log.warning(
+            f"{path}: {len(missing)} of its {len(weights)} tasks have no measured records here, and are left out."
+        )
+    parts = [(weights[task.key], own, times) for task, own, times in found]
+    return {f"top{k}": metrics.network_score(parts, k) for k in (1, 5)} | {"tasks": len(found), "missing": missing}

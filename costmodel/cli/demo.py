@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from costmodel.cli import options
+from costmodel.cli.output import emit, say, table
+
+
+def command(
+    folder: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FOLDER", help="Keep the logs and the model here.")
+    ] = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Train on bundled measurements, rank unseen tasks, and show how good the picks were."""
+    from costmodel.api.demo import demo
+
+    result = demo(folder, seed)
+    if json:
+        return emit(result)
+    rows = [
+        [
+            row["operation"],
+            row["records"],
+            row["median_ms"],
+            row["best_ms"] / row["top1"],
+            row["best_ms"] / row["top5"],
+            row["best_ms"],
+            row["pairwise"],
+        ]
+        for row in result["by_task"]
+    ]
+    table(["unseen task", "schedules", "median ms", "first pick", "best of 5", "true best", "pairwise"], rows)
+    say(
+        f"Trained on {result['trained_on']:,} measured schedules. On {result['tasks']} unseen tasks the model orders "
+        f"{result['pairwise']:.0%} of pairs correctly (chance: 50%).\nIts first pick reaches {result['top1']:.0%} of the "
+        f"best speed, and the best of its first five {result['top5']:.0%}."
+    )

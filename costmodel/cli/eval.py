@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from costmodel.cli import options
+from costmodel.cli.output import emit, say, table
+
+_COLUMNS = ("records", "pairwise", "top1", "top5", "kendall_tau", "recall@5")
+
+
+def command(
+    model: options.ModelFile,
+    logs: options.Logs = None,
+    network: Annotated[Path | None, typer.Option(metavar="TASK.pkl", help="Add this network's weighted score.")] = None,
+    tasks: options.Tasks = None,
+    workloads: options.Workloads = None,
+    lists: options.Lists = None,
+    hardware: options.Machine = None,
+    same_machine: options.SameMachine = False,
+    strict: options.Strict = False,
+    json: options.Json = False,
+) -> None:
+    """Judge a model's ranking against measured times."""
+    from costmodel.api.rank import evaluate
+
+    result = evaluate(model, logs, network=network, **options.reading(locals()))
+    emit(result) if json else show(result)
+
+
+def show(result: dict[str, Any]) -> None:
+    rows = [[row["workload_key"], *(row[name] for name in _COLUMNS)] for row in result["by_task"]]
+    table(["task", *_COLUMNS], [*rows, [f"mean of {result['tasks']} tasks", *(result[name] for name in _COLUMNS)]])
+    if weighted := result.get("network"):
+        say(f"Network score over {weighted['tasks']} tasks: top-1 {weighted['top1']:.3f}, top-5 {weighted['top5']:.3f}")

@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from costmodel.cli import options
+from costmodel.errors import log
+
+
+def command(
+    logs: options.Logs = None,
+    *,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.npz", help="Where to write the arrays.")],
+    sets: options.Sets = None,
+    buffers: Annotated[int, typer.Option(min=1, max=64, help="Buffer slots of the ansor set.")] = 5,
+    cache_line: Annotated[
+        int | None, typer.Option(min=1, help="Cache-line bytes of the ansor set; by default the log's.")
+    ] = None,
+    tasks: options.Tasks = None,
+    workloads: options.Workloads = None,
+    lists: options.Lists = None,
+    hardware: options.Machine = None,
+    same_machine: options.SameMachine = False,
+    strict: options.Strict = False,
+) -> None:
+    """Write every record's per-store features."""
+    from costmodel.api.features import featurize
+
+    arrays = featurize(
+        logs, output=output, sets=sets or "ansor", buffers=buffers, cache_line=cache_line, **options.reading(locals())
+    )
+    records, stores, columns = arrays["features"].shape
+    invalid = int((~arrays["mask"].any(1)).sum())
+    log.info(f"Wrote {output}: {records} records ({invalid} invalid), up to {stores} stores, {columns} columns.")

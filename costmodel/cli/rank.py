@@ -1,0 +1,36 @@
+from typing import Annotated
+
+import typer
+
+from costmodel.cli import options
+from costmodel.cli.output import emit, say, table
+
+
+def command(
+    model: options.ModelFile,
+    logs: options.Logs = None,
+    top: Annotated[int, typer.Option(min=1, help="Rows a task in the table; --json gives every record.")] = 5,
+    tasks: options.Tasks = None,
+    workloads: options.Workloads = None,
+    lists: options.Lists = None,
+    hardware: options.Machine = None,
+    same_machine: options.SameMachine = False,
+    strict: options.Strict = False,
+    json: options.Json = False,
+) -> None:
+    """Score and rank schedules, without reading their measured times."""
+    from costmodel.api.rank import rank
+
+    rows = rank(model, logs, **options.reading(locals()))
+    if json:
+        for row in rows:
+            emit(row)
+        return
+    best: dict[tuple[str, str], list[dict]] = {}
+    for row in rows:
+        if row["rank"] <= top:
+            best.setdefault((row["task"], row["file"]), []).append(row)
+    columns = [name for name in ("rank", "line", "score", "uncertainty") if rows and name in rows[0]]
+    for (task, file), own in best.items():
+        say(f"{task}\n{file}")
+        table(columns, [[row[name] for name in columns] for row in sorted(own, key=lambda row: row["rank"])])

@@ -1,0 +1,85 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from costmodel.cli import options
+from costmodel.cli.output import emit, say, table
+
+_FLAGS = ("simple_access", "strictly_inlineable", "needs_multi_level_tiling", "output")
+
+
+class Steps(StrEnum):
+    python = "python"
+    te = "te"
+
+
+def command(
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="FILES...", help="Task files (.pkl), logs or folders.")
+    ] = None,
+    line: Annotated[int | None, typer.Option(min=1, help="Show the record on this line of the log.")] = None,
+    steps: Annotated[
+        Steps | None, typer.Option(help="With --line: print only the steps, for this package or for TVM's te.")
+    ] = None,
+    sets: options.Sets = None,
+    tasks: options.Tasks = None,
+    workloads: options.Workloads = None,
+    lists: options.Lists = None,
+    hardware: options.Machine = None,
+    same_machine: options.SameMachine = False,
+    strict: options.Strict = False,
+    json: options.Json = False,
+) -> None:
+    """Show a task file's graphs, a log's tasks, or one record's loop nest and features."""
+    from costmodel.api.show import describe
+
+    items = describe(paths, line, sets or "ansor", **options.reading(locals()))
+    for item in items:
+        if json:
+            emit(item)
+        elif "graph" in item:
+            _task(item)
+        elif "nest" in item:
+            say(item[steps.value]) if steps else _record(item)
+    summaries = [item for item in items if "records" in item]
+    if summaries and not json:
+        counts = ("records", "measured", "unmeasured", "best_ms", "line")
+        failures = [
+            ", ".join(f"{count} {name}" for name, count in item["errors"].items()) or None for item in summaries
+        ]
+        rows = [
+            [item["workload_key"], *(item[name] for name in counts), failed]
+            for item, failed in zip(summaries, failures)
+        ]
+        table(["task", *counts, "failures"], rows)
+
+
+def _task(task: dict[str, Any]) -> None:
+    say(f"{task['workload_key']} on {task['target']}\nweight {task['weight']:g}, {task['flop_ct']:,} FLOPs\n")
+    say("\n".join(f"  {line[:400]}{'...' * (len(line) > 400)}" for line in task["graph"].splitlines()))
+    rows = [
+        [
+            n,
+            op["name"],
+            ", ".join(flag.replace("_", " ") for flag in _FLAGS if op[flag]),
+            " ".join(map(str, op["elementwise_match"])),
+        ]
+        for n, op in enumerate(task["ops"])
+    ]
+    table(["stage", "operation", "analysis", "matches elementwise"], rows)
+
+
+def _record(record: dict[str, Any]) -> None:
+    time = "not measured" if record["time_ms"] is None else f"{record['time_ms']:.4g} ms"
+    say(f"{record['workload_key']}: {time}\n\n{record['nest']}\n")
+    for limit in record["over_limits"]:
+        say(f"invalid: {limit}")
+    stores = record["stores"]
+    rows = [[name, *(store["features"][name] for store in stores)] for name in stores[0]["features"]]
+    table(
+        ["feature", *(store["name"] for store in stores)],
+        [row for row in rows if any(row[1:])],
+        "Features that are not zero",
+    )

@@ -1,0 +1,90 @@
+"""The model file: safetensors, with a JSON description in its metadata. It holds no code."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from costmodel import files
+from costmodel.errors import CostModelError, suggestion
+from costmodel.features.sets import Features
+from costmodel.files import PathLike
+from costmodel.hardware import Hardware
+from costmodel.model.model import Design, Model
+from costmodel.model.network import Architecture
+
+VERSION = 1
+SHIPPED = Path(__file__).parent.parent / "data" / "models"
+_KEY = "costmodel"
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Description(_Versioned):
+    features: Features
+    feature_versions: dict[str, int]
+    network: Architecture
+    hardware: Hardware | None
+    info: dict[str, Any]
+    sha256: str
+
+
+def _digest(design: Design, arrays: dict[str, np.ndarray]) -> str:
+    """Over the weights and the settings that give them meaning."""
+    network = design.network
+    digest = hashlib.sha256(repr((design.features.sets, design.features.cache_line, network.pooling)).encode())
+    for name in sorted(arrays):
+        digest.update(name.encode() + arrays[name].tobytes())
+    return digest.hexdigest()
+
+
+def save_model(model: Model, path: PathLike) -> None:
+    arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in model.weights.items()}
+    features, network = model.design
+    description = _Description(
+        VERSION, features, features.versions, network, model.hardware, model.info, _digest(model.design, arrays)
+    )
+    files.write(path, safetensors.numpy.save(arrays, {_KEY: msgspec.json.encode(description).decode()}))
+
+
+def load_model(source: PathLike | Model) -> Model:
+    """A model from its file, or a shipped one by name (`x86`). A file of that name wins."""
+    if isinstance(source, Model):
+        return source
+    shipped = {path.stem: path for path in SHIPPED.glob("*.safetensors")}
+    path = Path(source) if Path(source).is_file() else shipped.get(str(source))
+    if path is None:
+        raise CostModelError(f"{source}: neither a model file nor a shipped model. {suggestion(str(source), shipped)}")
+    data = files.read_bytes(path)
+    try:
+        arrays = safetensors.numpy.load(data)
+        header = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        text = header["__metadata__"][_KEY]
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if version > VERSION:
+            raise CostModelError(f"it has format version {version}, and this release reads up to {VERSION}")
+        described = msgspec.json.decode(text, type=_Description)
+        design = Design(described.features, described.network)
+        if described.feature_versions != design.features.versions:
+            raise CostModelError(f"it needs the feature sets {described.feature_versions}")
+        wanted = {name: (design.network.members, *shape) for name, shape in design.shapes().items()}
+        if (
+            wanted != {name: array.shape for name, array in arrays.items()}
+            or _digest(design, arrays) != described.sha256
+        ):
+            raise ValueError("its weights do not match its description and checksum")
+        if not all(array.dtype == np.float32 and np.isfinite(array).all() for array in arrays.values()):
+            raise ValueError("its weights are not finite float32 numbers")
+    except CostModelError as error:
+        raise CostModelError(f"{path}: cannot use this model: {str(error).rstrip('.')}. Upgrade costmodel.") from error
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise CostModelError(
+            f"{path}: not a costmodel model file, or damaged ({str(error)[:120]}). Copy it again, or train a new one."
+        ) from error
+    return Model(design, jax.device_put(arrays), described.hardware, described.info)

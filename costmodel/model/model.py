@@ -1,0 +1,184 @@
+"""A trained model: the extractor and the network as one jitted function of a sketch's knobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from costmodel.errors import CostModelError
+from costmodel.features import batching, extract
+from costmodel.features.batching import HardwareLike, Sketches
+from costmodel.features.nest import Nests
+from costmodel.features.sets import Features, Machine
+from costmodel.files import PathLike
+from costmodel.hardware import Hardware
+from costmodel.model.network import Architecture, Network
+from costmodel.schedule.sketch import Schedule, Sketch
+from costmodel.schedule.tables import Tables, bucket_of, covering, stack
+
+Weights = dict[str, Array]
+"""A network's arrays by path. In a model, each has a leading axis over the ensemble's members."""
+
+
+class Design(NamedTuple):
+    """All of a model but its weights: what XLA compiles for."""
+
+    features: Features
+    network: Architecture
+
+    def fresh(self, seed: int) -> Weights:
+        """One member's initial weights."""
+        return _flat(nnx.state(Network(self.features.names, self.network, nnx.Rngs(seed))))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: leaf.shape for name, leaf in _flat(_skeleton(self)[1]).items()}
+
+    def member(self, weights: Weights) -> Network:
+        graph, state = _skeleton(self)
+        return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), [weights[name] for name in _flat(state)]))
+
+    def scores(
+        self, weights: Weights, columns: Float[Array, "column S N"], mask: Bool[Array, "S N"]
+    ) -> Float[Array, "member N"]:
+        members = [
+            self.member({name: array[n] for name, array in weights.items()}) for n in range(self.network.members)
+        ]
+        return jnp.stack([jax.vmap(member, in_axes=-1)(columns, mask) for member in members])
+
+
+@lru_cache(maxsize=64)
+def _skeleton(design: Design) -> tuple[Any, Any]:
+    return nnx.split(nnx.eval_shape(lambda: Network(design.features.names, design.network, nnx.Rngs(0))))
+
+
+def _flat(state: Any) -> Weights:
+    leaves = jax.tree.leaves_with_path(state)
+    return {".".join(str(part.key) for part in path if hasattr(part, "key")): leaf for path, leaf in leaves}
+
+
+class Scored(NamedTuple):
+    """The members' mean score and its standard deviation; whether the limits hold, and their margins."""
+
+    score: Float[Array, " N"]
+    spread: Float[Array, " N"]
+    valid: Bool[Array, " N"]
+    margins: Float[Array, "N 6"]
+
+
+@partial(jax.jit, static_argnums=0)
+def evaluate(
+    design: Design, weights: Weights, machine: Machine, tables: Tables, knobs: Float[Array, "knob N"]
+) -> Scored:
+    """Tables and knobs to scores. Everything but `design` is data, so this compiles once for each padding bucket."""
+    nests = Nests(tables, knobs)
+    columns = design.features.extract(nests, machine)
+    scores = design.scores(weights, columns, jnp.broadcast_to(nests.mask, columns.shape[1:]))
+    return Scored(scores.mean(0), jax.lax.stop_gradient(scores).std(0), nests.valid, nests.margins.T)
+
+
+@partial(jax.jit, static_argnums=0)
+def _of_rows(design: Design, weights: Weights, rows: Float[Array, "N S column"], mask: Bool[Array, "N S"]) -> Array:
+    return design.scores(weights, rows.T, mask.T).T
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """`hardware` is the machine that it was trained for, if only one; `info` records how it was trained."""
+
+    design: Design
+    weights: Weights
+    hardware: Hardware | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def features(self) -> Features:
+        return self.design.features
+
+    def score(
+        self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
+    ) -> Float[Array, "..."]:
+        """Scores for real-valued knobs `[..., knob]`; higher is faster. Composes with `jit`, `vmap`, `grad` and `jacfwd`.
+
+        For a list of sketches, of any tasks on one machine, `knobs` is `[sketch, ..., knob]`, padded to the most knobs.
+        GPU limits are not applied: see `margins`.
+        """
+        return batching.over_knobs(self.kernel(batching.first(sketch), hardware), sketch, knobs).score
+
+    def uncertainty(
+        self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
+    ) -> Float[Array, "..."]:
+        """The standard deviation of the score over an ensemble's members; 0 for a single network."""
+        return batching.over_knobs(self.kernel(batching.first(sketch), hardware), sketch, knobs).spread
+
+    def predict(self, sketch: Sketch, knobs: np.ndarray | Sequence[Any], hardware: HardwareLike = None) -> np.ndarray:
+        """NumPy scores for any number of candidates `[candidate, knob]`, in bounded memory; -inf where invalid."""
+        kernel, knobs = self.kernel(sketch, hardware), np.asarray(knobs)
+        tiles = [n for n, knob in enumerate(sketch.knobs) if knob.kind == "tile"]
+        if knobs.shape[1:] != (len(sketch.knobs),) or not (knobs.min(0, initial=1)[tiles] >= 1).all():
+            raise CostModelError(
+                f"Give the knobs as an array [candidate, {len(sketch.knobs)}], with every tile size at least 1."
+            )
+
+        def scores(tables: Tables, columns: Array) -> np.ndarray:
+            scored = kernel(tables, columns)
+            return np.where(scored.valid, scored.score, np.float32(-np.inf))
+
+        return batching.in_chunks(scores, sketch.tables, knobs)
+
+    def predict_schedules(self, schedules: Sequence[Schedule], hardware: HardwareLike = None) -> np.ndarray:
+        """The same for schedules on one machine that each have a structure of their own."""
+        if not schedules:
+            return np.zeros(0, np.float32)
+        machine, many = self.machine(schedules[0].sketch, hardware), [schedule.tables for schedule in schedules]
+        stacked = stack(many, covering(map(bucket_of, many)).roomy())
+        rows, mask, valid = batching.each_once(partial(extract.rows_of_schedules, self.features, machine), stacked)
+        return np.where(valid, self.score_rows(self.features, rows, mask).mean(1), np.float32(-np.inf))
+
+    def score_rows(self, features: Features, rows: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Each member's score `[N, member]` of ready features `[N, store, column]`."""
+        self.require(features)
+        size, stores, parts = 256, -(-mask.shape[1] // 4) * 4, [np.zeros((0, self.design.network.members), np.float32)]
+        for start in range(0, len(rows), size):
+            some, keep = rows[start : start + size], mask[start : start + size]
+            room = ((0, size - len(some)), (0, stores - mask.shape[1]))
+            parts.append(
+                np.asarray(_of_rows(self.design, self.weights, np.pad(some, (*room, (0, 0))), np.pad(keep, room)))[
+                    : len(some)
+                ]
+            )
+        return np.concatenate(parts)
+
+    def require(self, features: Features) -> None:
+        """Refuse features that this model was not trained on."""
+        if features != self.features:
+            ours, theirs = (" + ".join(each.sets) for each in (self.features, features))
+            difference = f"and these are {theirs}" if ours != theirs else "but with other options"
+            raise CostModelError(
+                f"This model was trained on the feature set {ours}, {difference}. Train a model on this kind of data."
+            )
+
+    def machine(self, sketch: Sketch, hardware: HardwareLike = None) -> Machine:
+        return batching.machine_of(hardware, sketch.target, self.hardware)
+
+    def kernel(self, sketch: Sketch, hardware: HardwareLike = None) -> jax.tree_util.Partial:
+        """`evaluate` for this model and the sketch's machine, as a pytree that can be an argument of a jitted function."""
+        return jax.tree_util.Partial(_bound(self.design), self.weights, self.machine(sketch, hardware))
+
+    def save(self, path: PathLike) -> None:
+        from costmodel.model.file import save_model
+
+        save_model(self, path)
+
+    def __repr__(self) -> str:
+        return f"<model on {' + '.join(self.features.sets)}, {sum(array.size for array in self.weights.values()):,} weights>"
+
+
+@lru_cache(maxsize=64)
+def _bound(design: Design) -> partial:
+    return partial(evaluate, design)

@@ -1,0 +1,124 @@
+"""Applying an array function of `Nests` to knobs of any shape, under a transformation or from host to host."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from costmodel.errors import CostModelError
+from costmodel.features.sets import Machine
+from costmodel.hardware import Hardware, Target, check_kind, generic_hardware, known_hardware, load_hardware
+from costmodel.schedule.sketch import Sketch
+from costmodel.schedule.tables import Tables, stack
+
+Kernel = Callable[[Tables, Array], Any]
+"""From tables and knobs `[knob, N]` to arrays whose first axis is N."""
+
+Sketches = Sketch | Sequence[Sketch]
+HardwareLike = Hardware | str | os.PathLike[str] | Machine | None
+
+CHUNK = 512
+"""Candidates in one call: enough to hide XLA's overhead a step, and few enough to stay in the cache."""
+
+
+def machine_of(hardware: HardwareLike, target: Target, fallback: Hardware | None = None) -> Machine:
+    """The given machine; else the target's `-model`, `fallback` if it is of the right kind, or a generic one."""
+    if isinstance(hardware, dict):
+        return {name: jnp.asarray(value, jnp.float32) for name, value in hardware.items()}
+    if hardware is None:
+        fits = fallback if fallback and (fallback.kind == "gpu") == target.gpu else None
+        hardware = known_hardware(target) or fits or generic_hardware(target)
+    hardware = load_hardware(hardware)  # type: ignore[arg-type]
+    check_kind(hardware, target)
+    return {name: np.float32(value) for name, value in hardware.parameters().items()}
+
+
+def first(sketches: Sketches) -> Sketch:
+    found = sketches if isinstance(sketches, Sketch) else next(iter(sketches), None)
+    if not isinstance(found, Sketch):
+        raise CostModelError(
+            f"Give a sketch or a list of sketches, not {sketches!r}. A schedule has `.sketch` and `.knobs`."
+        )
+    return found
+
+
+def over_knobs(kernel: Kernel, sketches: Sketches, knobs: ArrayLike | Sequence[Any]) -> Any:
+    """For one sketch, `knobs` is `[..., knob]`. For several it is `[sketch, ..., knob]`, padded to the most knobs."""
+    knobs = jnp.asarray(knobs, jnp.float32)
+    if isinstance(sketches, Sketch):
+        _check(knobs.shape, len(sketches.knobs))
+        return _flattened(kernel, sketches.tables, knobs)
+    _check(knobs.shape, max(len(sketch.knobs) for sketch in sketches))
+    if knobs.ndim < 2 or len(knobs) != len(sketches):
+        raise CostModelError(
+            f"{len(sketches)} sketches need as many rows of knobs, not an array of shape {knobs.shape}."
+        )
+    tables = stack([sketch.tables for sketch in sketches])
+    return jax.vmap(lambda one, own: _flattened(kernel, one, own))(tables, knobs)
+
+
+def _check(shape: tuple[int, ...], count: int) -> None:
+    if shape[-1:] != (count,):
+        raise CostModelError(
+            f"The knobs have shape {shape}, but their last axis must have length {count}: see `sketch.knobs`."
+        )
+
+
+def _width(count: int) -> int:
+    return max(-(-count // 32), 1) * 32
+
+
+def _flattened(kernel: Kernel, tables: Tables, knobs: Array) -> Any:
+    *batch, count = knobs.shape
+    columns = knobs.reshape(int(np.prod(batch)), count).T
+    result = kernel(tables, jnp.pad(columns, ((0, _width(count) - count), (0, 0)), constant_values=1))
+    return jax.tree.map(lambda array: array.reshape((*batch, *array.shape[1:])), result)
+
+
+def in_chunks(kernel: Kernel, tables: Tables, knobs: np.ndarray, chunk: int | None = None) -> Any:
+    """Stream `[N, knob]` from the host through a jitted kernel, on every core, and return NumPy arrays.
+
+    Only a few batch sizes are ever compiled: short batches are filled up with ones.
+    """
+    _check(knobs.shape, int(tables.sizes[0]))
+    total, count = knobs.shape
+    on_cpu = jax.default_backend() == "cpu"
+    size = chunk or (32 if total <= 64 else CHUNK if on_cpu or total <= CHUNK else 32 * CHUNK)
+    tables = jax.device_put(tables)
+
+    def run(start: int) -> Any:
+        rows = knobs[start : start + size]
+        columns = np.ones((_width(count), size), np.float32)
+        columns[:count, : len(rows)] = rows.T
+        return jax.tree.map(lambda array: np.asarray(array)[: len(rows)], kernel(tables, columns))  # type: ignore[arg-type]
+
+    opening = run(0)  # alone, so that only one thread compiles
+    if total <= size:
+        return opening
+    results = jax.tree.map(lambda array: np.empty((total, *array.shape[1:]), array.dtype), opening)
+
+    def fill(start: int) -> None:
+        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(run(start) if start else opening)):
+            whole[start : start + size] = part
+
+    with ThreadPoolExecutor(_cores() if on_cpu else 2) as threads:
+        list(threads.map(fill, range(0, total, size)))
+    return results
+
+
+def each_once(kernel: Callable[[Tables], Any], stacked: Tables, chunk: int = 64) -> Any:
+    """Run a jitted kernel of a stack of knob-free tables, `chunk` at a time."""
+    total, parts = len(stacked.sizes), []
+    for start in range(0, total, chunk):
+        rows = np.minimum(np.arange(start, start + chunk), total - 1)
+        parts.append(kernel(Tables(*(array[rows] for array in stacked))))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:total], *parts)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,76 @@
+"""The named, versioned feature sets, and the one function that extracts any combination of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, NamedTuple
+
+import jax.numpy as jnp
+import msgspec
+from jaxtyping import Array, ArrayLike, Float
+
+from costmodel.config import Config
+from costmodel.errors import CostModelError, suggestion
+from costmodel.features import ansor, loop_block
+from costmodel.features.nest import Nests
+
+Machine = Mapping[str, ArrayLike]
+"""`Hardware.parameters()`: numbers that a gradient can reach."""
+
+
+class Features(Config, frozen=True, kw_only=True):
+    """Which columns to extract. `buffers` and `cache_line` (bytes; by default the target's) are options of `ansor`."""
+
+    sets: tuple[str, ...] = ("ansor",)
+    buffers: Annotated[int, msgspec.Meta(ge=1, le=64)] = 5
+    cache_line: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.sets:
+            if name not in SETS:
+                raise CostModelError(f"There is no feature set {name!r}. {suggestion(name, SETS)}")
+        if not self.sets or len(set(self.sets)) < len(self.sets) or self.buffers < 1 or (self.cache_line or 1) < 1:
+            raise CostModelError("Name each feature set once, and give positive sizes.")
+
+    @property
+    def names(self) -> list[str]:
+        """Column names. Those of every set but `ansor` start with the set's name and a dot."""
+        return [(f"{name}." * (name != "ansor")) + column for name in self.sets for column in SETS[name].names(self)]
+
+    @property
+    def versions(self) -> dict[str, int]:
+        return {name: SETS[name].version for name in self.sets}
+
+    @property
+    def needs_hardware(self) -> bool:
+        return any(SETS[name].needs_hardware for name in self.sets)
+
+    def extract(self, nests: Nests, machine: Machine) -> Float[Array, "column S N"]:
+        """Rows of padding hold finite numbers that mean nothing."""
+        parts = []
+        for name in self.sets:
+            if (extract := SETS[name].extract) is None:
+                raise CostModelError(
+                    f"The feature set {name!r} comes from TVM's own extractor, so it is only available for "
+                    "MetaSchedule's candidates and work folders. Use a model or a set made for Ansor logs."
+                )
+            parts.append(extract(nests, machine, self))
+        return jnp.concatenate(parts)
+
+
+class FeatureSet(NamedTuple):
+    """`version` goes up when a column changes its meaning; stored models and data sets record it."""
+
+    version: int
+    names: Callable[[Features], Sequence[str]]
+    extract: Callable[[Nests, Machine, Features], Array] | None
+    needs_hardware: bool = False
+
+
+SETS = {
+    "ansor": FeatureSet(
+        1,
+        lambda options: ansor.names(options.buffers),
+        lambda nests, _, options: ansor.extract(nests, options.buffers, options.cache_line),
+    ),
+    "loop_block": FeatureSet(1, lambda _: loop_block.NAMES, lambda nests, *_: loop_block.extract(nests)),
+    "metaschedule": FeatureSet(1, lambda _: [str(column) for column in range(164)], None),
+}

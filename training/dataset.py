@@ -1,0 +1,136 @@
+"""Featurised records, with their stores' rows packed end to end."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from costmodel.errors import CostModelError
+from costmodel.features.sets import Features
+from costmodel.hardware import Hardware
+
+RECORD = np.dtype(
+    [("start", "i8"), ("stores", "i4"), ("file", "i4"), ("line", "i8"), ("task", "i4"), ("error", "i4"), ("time", "f8")]
+)
+"""`start` and `stores` locate a record's rows; an invalid one has none. `time` is in seconds, and NaN if unusable."""
+
+
+class TaskId(msgspec.Struct, frozen=True):
+    """Records whose times may be compared. `machine` is the log's folder, or empty if folders were pooled."""
+
+    key: str
+    target: str
+    machine: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`records` is an array of `RECORD`, whose `file` and `task` index `files` and `tasks`.
+
+    `rows` is `[row, column]`: an array, or anything that an array of row numbers can index.
+    `hardware` is the machine that the features describe, if they describe one and only one.
+    """
+
+    features: Features
+    rows: Any
+    records: np.ndarray
+    files: Sequence[str]
+    tasks: Sequence[TaskId]
+    hardware: Hardware | None = None
+
+    @classmethod
+    def of(
+        cls,
+        features: Features,
+        matrices: Sequence[np.ndarray],
+        times: Sequence[float],
+        tasks: Sequence[TaskId],
+        file: str = "",
+        lines: Sequence[int] | None = None,
+        hardware: Hardware | None = None,
+    ) -> "Dataset":
+        """From each record's `[store, column]` matrix, time and task. A time that is not positive counts as none."""
+        ids = {task: n for n, task in enumerate(dict.fromkeys(tasks))}
+        records, seconds = np.zeros(len(matrices), RECORD), np.asarray(times, float)
+        records["stores"] = [len(matrix) for matrix in matrices]
+        records["start"] = np.cumsum(records["stores"]) - records["stores"]
+        records["line"] = np.arange(1, len(matrices) + 1) if lines is None else lines
+        records["task"] = [ids[task] for task in tasks]
+        records["time"] = np.where((seconds > 0) & np.isfinite(seconds), seconds, np.nan)
+        width = len(features.names)
+        rows = np.concatenate([np.zeros((0, width), np.float32), *(m for m in matrices if len(m))], dtype=np.float32)
+        return cls(features, rows, records, [file], list(ids), hardware)
+
+    @classmethod
+    def join(cls, parts: Sequence["Dataset"]) -> "Dataset":
+        """One after another. Equal tasks and files merge."""
+        if len({part.features for part in parts}) != 1:
+            raise CostModelError(
+                "These sources have different feature sets, so they cannot be used together. Give one kind."
+            )
+        if len(parts) == 1:
+            return parts[0]
+        files: dict[str, int] = {}
+        tasks: dict[TaskId, int] = {}
+        records, start = [], 0
+        for part in parts:
+            moved = np.array(part.records)
+            moved["start"] += start
+            moved["file"] = np.array([files.setdefault(name, len(files)) for name in part.files], int)[moved["file"]]
+            moved["task"] = np.array([tasks.setdefault(task, len(tasks)) for task in part.tasks], int)[moved["task"]]
+            records.append(moved)
+            start += len(part.rows)
+        machines = [part.hardware for part in parts if len(part)]
+        hardware = machines[0] if machines and all(each == machines[0] for each in machines) else None
+        rows = _Chained([part.rows for part in parts])
+        return cls(parts[0].features, rows, np.concatenate(records), list(files), list(tasks), hardware)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def select(self, which: np.ndarray) -> "Dataset":
+        """Some of the records, by mask or by number. The rows are shared."""
+        return replace(self, records=self.records[which])
+
+    @property
+    def usable(self) -> np.ndarray:
+        """Which records have both features and a time."""
+        return (self.records["stores"] > 0) & np.isfinite(self.records["time"])
+
+    def by_task(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each task's number, with the numbers of its records."""
+        order = np.argsort(self.records["task"], kind="stable")
+        tasks, starts = np.unique(self.records["task"][order], return_index=True)
+        return zip(tasks.tolist(), np.split(order, starts[1:]))
+
+    def padded(
+        self, which: np.ndarray | slice = slice(None), stores: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Features `[..., store, column]`, zero in padding, and the mask `[..., store]`, of some records."""
+        records = self.records[which]
+        slot = np.arange(stores or max(int(records["stores"].max(initial=0)), 1))
+        mask = slot < records["stores"][..., None]
+        features = np.zeros((*mask.shape, self.rows.shape[1]), np.float32)
+        features[mask] = self.rows[(records["start"][..., None] + slot)[mask]]
+        return features, mask
+
+
+class _Chained:
+    """Several arrays of rows as one, without a copy: they may be mapped from disk."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.parts = [each for part in parts for each in (part.parts if isinstance(part, _Chained) else [part])]
+        self.starts = np.cumsum([0, *map(len, self.parts)])
+        self.shape = (int(self.starts[-1]), self.parts[0].shape[1])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        owner = np.searchsorted(self.starts, rows, "right") - 1
+        found = np.empty((len(rows), self.shape[1]), np.float32)
+        for part in np.unique(owner):
+            found[owner == part] = self.parts[part][rows[owner == part] - self.starts[part]]
+        return found

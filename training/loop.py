@@ -1,0 +1,161 @@
+"""The training loop."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+import optax
+
+from costmodel.errors import CostModelError
+from costmodel.model.model import Design, Model, Weights
+from costmodel.training import metrics
+from costmodel.training.dataset import Dataset
+from costmodel.training.losses import LOSSES
+from costmodel.training.recipe import Recipe, Training
+from costmodel.training.sampling import Batch, Sampler, comparable
+from costmodel.training.splits import held_out
+
+Progress = Callable[[int, int, str], None]
+"""Told the steps done, the steps planned, and the latest validation result."""
+
+_FROZEN = ("mean", "scale")
+_LEAST_SPREAD = 0.3
+_WARM_UP = 0.05
+_MOST_VALIDATION = 50_000
+_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
+
+
+def fit(
+    data: Dataset, recipe: Recipe, seed: int = 0, init: Model | None = None, progress: Progress | None = None
+) -> Model:
+    """Train a model, or go on from `init`, whose features and network then replace the recipe's.
+
+    The members of an ensemble hold out different folds, so together they learn from every task.
+    """
+    design = init.design if init else Design(data.features, recipe.network)
+    if init:
+        init.require(data.features)
+    groups = comparable(data)
+    if not groups:
+        raise CostModelError(
+            "Nothing to learn from: no task has two measured records with different times. Give more logs."
+        )
+    data, settings = data.select(np.concatenate(groups)), recipe.training
+    steps = round(settings.epochs * len(data) / (settings.tasks * settings.records))
+    steps = min(max(steps, settings.min_steps), settings.max_steps)
+    count, members, curves = design.network.members, [], []
+    for member in range(count):
+        mask = held_out(data, settings.split, settings.validation, seed, member)
+        if not comparable(data.select(~mask)):
+            mask[:] = False
+        if init:
+            weights = {name: array[member] for name, array in init.weights.items()}
+        else:
+            weights = design.fresh(seed * count + member) | _statistics(data.select(~mask))
+
+        def report(done: int, note: str, member: int = member) -> None:
+            if progress:
+                progress(member * steps + done, count * steps, note)
+
+        rate = settings.learning_rate * (settings.fine_tune_rate if init else 1)
+        weights, curve = _fit_member(design, weights, data, mask, settings, steps, rate, (seed, member), report)
+        members.append(weights)
+        curves.append(curve)
+    info = {
+        "recipe": msgspec.to_builtins(recipe),
+        "seed": seed,
+        "records": len(data),
+        "tasks": len(groups),
+        "curves": curves,
+    }
+    hardware = data.hardware or (init.hardware if init else None)
+    return Model(
+        design, {name: jnp.asarray(np.stack([each[name] for each in members])) for name in members[0]}, hardware, info
+    )
+
+
+def _statistics(data: Dataset) -> Weights:
+    """From at most 20,000 evenly spaced records. A column that hardly varies is not blown up."""
+    rows, mask = data.padded(slice(None, None, max(len(data) // 10_000, 1)))
+    real = rows[mask].astype(np.float64)
+    scale = 1 / np.maximum(real.std(0), _LEAST_SPREAD)
+    return {"mean": jnp.asarray(real.mean(0).astype(np.float32)), "scale": jnp.asarray(scale.astype(np.float32))}
+
+
+def _fit_member(
+    design: Design, weights: Weights, data: Dataset, mask: np.ndarray, settings: Training,
+    steps: int, rate: float, seed: tuple[int, int], report: Callable[[int, str], None],
+) -> tuple[Weights, list[dict[str, Any]]]:  # fmt: skip
+    """The weights that validated best (the last, if nothing is held out), and the learning curve."""
+    single = design._replace(network=msgspec.structs.replace(design.network, members=1))
+    sampler = Sampler(data.select(~mask), int(data.records["stores"].max()), settings.tasks, settings.records, seed)
+    validation = data.select(np.flatnonzero(mask)[:: -(-int(mask.sum() + 1) // _MOST_VALIDATION)])
+    state, best, best_figure, waited = _ADAM.init(weights), weights, -np.inf, 0
+    curve: list[dict[str, Any]] = []
+    losses, note = [], ""
+    for step in range(steps):
+        share = min((step + 1) / (_WARM_UP * steps), 1) * (0.51 + 0.49 * np.cos(np.pi * step / steps))
+        knobs = np.float32([rate * share, settings.weight_decay, settings.noise])
+        noise_seed = np.uint32(hash((*seed, step)) % 2**32)
+        weights, state, loss = _step(
+            single, settings.loss, settings.mix_tasks, weights, state, sampler.batch(step), knobs, noise_seed
+        )
+        losses.append(loss)
+        if (step + 1) * settings.checks // steps > step * settings.checks // steps:
+            figure = _validate(single, weights, validation)
+            curve.append({"step": step + 1, "loss": float(np.mean(losses)), "validation": figure})
+            if not np.isfinite(curve[-1]["loss"]):
+                raise CostModelError("Training diverged. Lower `learning_rate` in the recipe.")
+            losses, note = [], "" if figure is None else f"validation pairwise {figure:.3f}"
+            best, best_figure, waited = (
+                (weights, figure or 0, 0)
+                if figure is None or figure >= best_figure
+                else (best, best_figure, waited + 1)
+            )
+            if waited >= settings.patience:
+                break
+        report(step + 1, note)
+    report(steps, note)
+    return best, curve
+
+
+def _validate(design: Design, weights: Weights, data: Dataset) -> float | None:
+    groups = comparable(data)
+    if not groups:
+        return None
+    scores = metrics.member_scores(
+        Model(design, {name: np.asarray(array)[None] for name, array in weights.items()}), data
+    )[:, 0]  # type: ignore[misc]
+    return float(np.mean([metrics.pairwise(scores[own], data.records["time"][own]) for own in groups]))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _step(
+    design: Design,
+    loss: str,
+    mix_tasks: bool,
+    weights: Weights,
+    state: Any,
+    batch: Batch,
+    knobs: jax.Array,
+    seed: jax.Array,
+) -> tuple[Weights, Any, jax.Array]:
+    rate, decay, noise = knobs
+
+    def objective(weights: Weights) -> jax.Array:
+        network = design.member(weights | {name: jax.lax.stop_gradient(weights[name]) for name in _FROZEN})
+        scores = jax.vmap(jax.vmap(lambda rows, mask: network(rows.T, mask)))(batch.rows, batch.stores)
+        lists = (scores, batch.log_times, batch.present)
+        return LOSSES[loss](*(array.reshape(1, -1) if mix_tasks else array for array in lists))
+
+    value, gradient = jax.value_and_grad(objective)(weights)
+    updates, state = _ADAM.update(gradient, state)
+    moved = {
+        name: array - rate * (updates[name] + decay * array * name.endswith("kernel"))
+        for name, array in weights.items()
+    }
+    return moved, state, value

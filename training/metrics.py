@@ -1,0 +1,97 @@
+"""How good a ranking is, task by task. A record without a score ranks last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from costmodel.model.model import Model
+from costmodel.training.dataset import Dataset
+
+MIN_RECORDS = 16
+"""Tasks with fewer measured records are left out of the means."""
+
+METRICS = ("pairwise", "top1", "top5", "kendall_tau", "recall@1", "recall@5", "recall@10")
+_BATCH = 8192
+
+
+def member_scores(model: Model, data: Dataset) -> np.ndarray:
+    """`[record, member]`; NaN for an invalid record."""
+    parts = [np.zeros((0, model.design.network.members), np.float32)]
+    for start in range(0, len(data), _BATCH):
+        parts.append(model.score_rows(data.features, *data.padded(slice(start, start + _BATCH))))
+    return np.where(data.records["stores"][:, None] > 0, np.concatenate(parts), np.nan)
+
+
+def picks(scores: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The times in the order of falling score; of two with equal scores, the slower first."""
+    return times[np.lexsort((-times, -np.nan_to_num(scores, nan=-np.inf)))]
+
+
+def pairwise(scores: np.ndarray, times: np.ndarray) -> float:
+    """The share of pairs of unequal time that are put in order; a tied score counts half."""
+    right, wrong, pairs, _ = _pairs(scores, times)
+    return 0.5 + (right - wrong) / (2 * pairs)
+
+
+def _pairs(scores: np.ndarray, times: np.ndarray) -> tuple[int, int, int, int]:
+    """Pairs in order, out of order, of unequal time, and of unequal score."""
+    scores, counts = np.nan_to_num(scores, nan=-np.inf), np.zeros(4, np.int64)
+    for start in range(0, len(times), 1024):
+        faster, higher, lower = (
+            compare(values[start : start + 1024, None], values)
+            for compare, values in ((np.less, times), (np.greater, scores), (np.less, scores))
+        )
+        counts += [np.count_nonzero(mask) for mask in (faster & higher, faster & lower, faster, higher)]
+    return tuple(counts.tolist())
+
+
+def task_metrics(scores: np.ndarray, times: np.ndarray) -> dict[str, float]:
+    """top-k: the best time over the best among the k highest scores. recall@k: the share of those k that are among
+    the k fastest. Kendall's tau is tau-b."""
+    right, wrong, pairs, scored = _pairs(scores, times)
+    chosen, fastest = picks(scores, times), np.sort(times)
+    return {
+        "pairwise": 0.5 + (right - wrong) / (2 * pairs),
+        **{f"top{k}": float(fastest[0] / chosen[:k].min()) for k in (1, 5)},
+        "kendall_tau": (right - wrong) / max(float(np.sqrt(float(pairs) * scored)), 1.0),
+        **{f"recall@{k}": float(np.mean(chosen[:k] <= fastest[:k][-1])) for k in (1, 5, 10)},
+    }
+
+
+def timed_tasks(data: Dataset, scores: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """Each task's number, with the scores and times of its measured records."""
+    times = data.records["time"]
+    kept = [(task, own[np.isfinite(times[own])]) for task, own in data.by_task()]
+    return [(task, scores[own], times[own]) for task, own in kept]
+
+
+def summarise(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
+    """Unweighted means over tasks (None if no task can be judged), the figures `by_task`, and the `skipped` tasks."""
+    rows, skipped = [], []
+    for task, own, times in timed_tasks(data, scores):
+        about = {"workload_key": data.tasks[task].key, "machine": data.tasks[task].machine, "records": len(times)}
+        if len(times) < MIN_RECORDS or times.min() == times.max():
+            reason = f"fewer than {MIN_RECORDS} measured records" if len(times) < MIN_RECORDS else "all times are equal"
+            skipped.append(about | {"reason": reason})
+        else:
+            rows.append(
+                about
+                | {"best_ms": float(times.min() * 1e3), "median_ms": float(np.median(times) * 1e3)}
+                | task_metrics(own, times)
+            )
+    means = {name: float(np.mean([row[name] for row in rows])) if rows else None for name in METRICS}
+    return {
+        "tasks": len(rows),
+        "records": sum(row["records"] for row in rows),
+        **means,
+        "by_task": rows,
+        "skipped": skipped,
+    }
+
+
+def network_score(tasks: Sequence[tuple[float, np.ndarray, np.ndarray]], k: int) -> float:
+    """TenSet's score, from each task's weight, scores and times: the weighted sum of best times over that of the
+    best times among the top k."""
+    best = sum(weight * times.min() for weight, _, times in tasks)
+    return float(best / sum(weight * picks(scores, times)[:k].min() for weight, scores, times in tasks))

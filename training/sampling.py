@@ -1,0 +1,45 @@
+"""Training batches: a few tasks, and a few records of each."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel.training.dataset import Dataset
+
+
+class Batch(NamedTuple):
+    """`[task, record, ...]`. Log times are relative to the task's best."""
+
+    rows: np.ndarray
+    stores: np.ndarray
+    log_times: np.ndarray
+    present: np.ndarray
+
+
+def comparable(data: Dataset) -> list[np.ndarray]:
+    """The usable records of each task that has at least one pair to learn from."""
+    times, usable = data.records["time"], data.usable
+    groups = [own[usable[own]] for _, own in data.by_task()]
+    return [own for own in groups if len(own) > 1 and times[own].min() < times[own].max()]
+
+
+class Sampler:
+    """A batch depends only on the seed and the step, so a resumed or distributed run sees the same ones."""
+
+    def __init__(self, data: Dataset, stores: int, tasks: int, records: int, seed: tuple[int, ...]) -> None:
+        self.data, self.stores, self.tasks, self.records, self.seed = data, stores, tasks, records, seed
+        self.groups = comparable(data)
+        self.best = [data.records["time"][own].min() for own in self.groups]
+
+    def batch(self, step: int, share: slice = slice(None)) -> Batch:
+        """`share` picks some of the step's tasks."""
+        random = np.random.default_rng((*self.seed, step))
+        chosen = random.choice(len(self.groups), self.tasks, replace=len(self.groups) < self.tasks)
+        which, present = np.zeros((self.tasks, self.records), int), np.zeros((self.tasks, self.records), bool)
+        for row, group in enumerate(chosen):
+            some = random.choice(self.groups[group], min(self.records, len(self.groups[group])), replace=False)
+            which[row], present[row, : len(some)] = np.resize(some, self.records), True
+        relative = self.data.records["time"][which] / np.array([self.best[group] for group in chosen])[:, None]
+        return Batch(
+            *self.data.padded(which[share], self.stores), np.log(relative[share]).astype(np.float32), present[share]
+        )
