@@ -159,8 +159,8 @@ class Printer:
             ends = [at_lane(test, lane, n) for test in tests for n in (0, lane.extent - 1)]  # so in every lane
             if any(isinstance(end, Const) and not end.value for end in ends):
                 return None
-            everywhere = " && ".join(dict.fromkeys(self.scalar(end) for end in ends))
-            return f"({everywhere} ? {self.value(a, lane)} : {self._by_lane(node, lane)})"
+            everywhere = " && ".join(dict.fromkeys(self.scalar(end) for end in ends if not isinstance(end, Const)))
+            return f"({everywhere or 1} ? {self.value(a, lane)} : {self._by_lane(node, lane)})"
         read = {self._place(element) for element in elements(tests[0])}
         if node.lazy and not all(self._place(element) in read for element in elements(a, b, *tests[1:])):
             return None

@@ -36,8 +36,8 @@ class Tile:
 
 
 def plan(work: Work, hardware: Hardware, names: Names) -> Tile:
-    outer, reductions, spatial = _innermost(work)
     width = max(hardware.vector_bytes // max(bytes_of(computed(value.dtype)) for value in work.values), 1)
+    outer, reductions, spatial = _innermost(work, width)
     work, lane = _choose_lane(work, reductions, spatial, width)
     last = outer[-1] if outer else None
     if lane is None and not spatial and isinstance(last, Variable) and _can_lend(work, last, reductions, width):
@@ -71,8 +71,11 @@ def plan(work: Work, hardware: Hardware, names: Names) -> Tile:
     return Tile(_with_conditions(replace(work, steps=outer), reductions, variables), reductions, variables, lane, width)
 
 
-def _innermost(work: Work) -> tuple[list[Variable | Work], list[Variable], list[Variable]]:
-    """The outer steps, then a run of reduction loops, then the spatial loops inside those."""
+def _innermost(work: Work, width: int) -> tuple[list[Variable | Work], list[Variable], list[Variable]]:
+    """The outer steps, then a run of reduction loops, then the spatial loops inside those.
+
+    If those do not fill one vector, the spatial loops just outside the reductions join them.
+    """
     outer, free = list(work.steps), []
     while outer and isinstance(last := outer[-1], Variable) and not last.parallel:
         free.insert(0, last)
@@ -82,6 +85,9 @@ def _innermost(work: Work) -> tuple[list[Variable | Work], list[Variable], list[
     for reduce in (False, True):
         while free and free[-1].reduce == reduce:
             runs[reduce].insert(0, free.pop())
+    if runs[True] and math.prod(variable.extent for variable in runs[False]) < width:
+        while free and not free[-1].reduce:
+            runs[False].insert(0, free.pop())
     return outer + free, runs[True], runs[False]
 
 
@@ -117,7 +123,7 @@ def _pays(work: Work, lane: Variable, reductions: list[Variable], width: int) ->
 
 def _can_lend(work: Work, loop: Variable, reductions: list[Variable], width: int) -> bool:
     """Whether the loop just outside a stage's innermost ones can give the lanes that those lack."""
-    if loop.reduce or not _fits(work, loop, []):
+    if loop.reduce or not _fits(work, loop, []) or (reductions and loop.parallel and loop.extent < 2 * width):
         return False
     return not _gathers(work, loop, width) if reductions else _pays(work, loop, reductions, width)
 
@@ -171,6 +177,7 @@ def _register_sizes(work: Work, chosen: list[Variable], lane: Variable | None, w
     """The extents of the piece that takes the fewest cycles in all, by a count of multiply-adds and loads."""
     units = [width if variable is lane else 1 for variable in chosen]
     extents = [-(-variable.extent // unit) for variable, unit in zip(chosen, units)]
+    most_of = [max(n // 8, 1) if v.parallel else n for v, n in zip(chosen, extents)]  # leave pieces for the threads
     reads = [
         ([varies(element, v) for v in chosen], 1 if lane is None or _contiguous(element, lane, width) else 2 * width)
         for element in elements(*work.values)
@@ -194,7 +201,7 @@ def _register_sizes(work: Work, chosen: list[Variable], lane: Variable | None, w
             pieces = [(times * more, (*shape, size)) for times, shape in pieces for more, size in cuts]
         return sum(times * cycles(shape) for times, shape in pieces) * (1 + 0.02 * len(pieces))
 
-    best = min(_shapes(extents, max(most, 1)), key=total)
+    best = min(_shapes(most_of, max(most, 1)), key=total)
     return [min(count * unit, variable.extent) for count, unit, variable in zip(best, units, chosen)]
 
 
