@@ -1,0 +1,142 @@
+"""Our network as MetaSchedule's cost model."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from tvm.ir.utils import derived_object
+from tvm.s_tir.meta_schedule import MeasureCandidate, TuneContext
+from tvm.s_tir.meta_schedule.cost_model import PyCostModel
+from tvm.s_tir.meta_schedule.runner import RunnerResult
+
+from costmodel.errors import CostModelError
+from costmodel.files import PathLike
+from costmodel.model.file import load_model
+from costmodel.model.model import Model
+from costmodel.model.network import Architecture
+from costmodel.training.dataset import Dataset, TaskId
+from costmodel.training.loop import fit
+from costmodel.training.metrics import member_scores
+from costmodel.training.recipe import Recipe, Training
+from costmodel.training.sampling import comparable
+from costmodel.tvm.datasets import FEATURES, seconds
+from costmodel.tvm.stores import store_rows
+
+PRETRAINED = Path(__file__).with_name("x86-metaschedule.safetensors")
+ONLINE = Recipe(
+    name="metaschedule-online",
+    features=FEATURES,
+    network=Architecture(pooling="time"),
+    training=Training(epochs=30, min_steps=60, max_steps=600, tasks=2, records=32, validation=0, checks=1),
+)
+_FAILURE = 2.0
+"""A failed candidate ranks as if it took this many times as long as its task's slowest."""
+
+
+@dataclass
+class _Task:
+    """A time is infinite if the candidate failed. `scale` is the scores' mean and spread when first seen."""
+
+    matrices: list[np.ndarray] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    scale: tuple[float, float] | None = None
+
+
+@derived_object
+class CostModel(PyCostModel):
+    """In place of "xgb" in MetaSchedule's tuners: `tune_tir(..., cost_model=CostModel("x86-metaschedule"))`.
+
+    `model` is where it starts: a model or its file, trained on the feature set `metaschedule`, or the shipped one by
+    that name. With none, it picks at random until two candidates of one task have been timed. It learns from every
+    batch by the rank loss, unless `learn` is off.
+    """
+
+    def __init__(self, model: PathLike | Model | None = None, *, learn: bool = True, seed: int = 0) -> None:
+        self.learn, self.seed = learn, seed
+        self._random = np.random.default_rng(seed)
+        self._tasks: dict[TaskId, _Task] = {}
+        self._start: Model | None = None
+        self._model: Model | None = None
+        self._stale = False
+        if model is not None:
+            self._start_from(model)
+
+    @property
+    def model(self) -> Model | None:
+        """The model with all that it has learned so far; None while there is nothing to learn from."""
+        if self._stale:
+            data, self._stale = self._measured(), False
+            if comparable(data):  # always from the start, so that early batches do not count many times over
+                self._model = fit(data, ONLINE, self.seed, self._start)
+                for task in self._tasks.values():
+                    task.scale = None
+        return self._model
+
+    def load(self, path: str) -> None:
+        """Start from a saved model. What was measured so far is kept, and learned again on top of it."""
+        self._start_from(path)
+
+    def save(self, path: str) -> None:
+        """Write an ordinary model file, which `rank`, `eval` and `train --init` also take."""
+        if self.model is None:
+            raise CostModelError(f"{path}: there is no model to save yet. Tune until two candidates have been timed.")
+        self.model.save(path)
+
+    def update(self, context: TuneContext, candidates: list[MeasureCandidate], results: list[RunnerResult]) -> None:
+        if len(candidates) != len(results):
+            raise CostModelError(f"There are {len(candidates)} candidates, but {len(results)} results. Give one each.")
+        if not self.learn or not candidates:
+            return
+        task = self._task(context)
+        task.matrices += store_rows(context, [candidate.sch for candidate in candidates])
+        for result in results:
+            costs = [float(cost) for cost in result.run_secs or ()]
+            task.times.append(seconds(costs) if costs and not result.error_msg else math.inf)
+        self._stale = True
+
+    def predict(self, context: TuneContext, candidates: list[MeasureCandidate]) -> np.ndarray:
+        """Positive scores, higher for faster; 0 for a candidate with no stores.
+
+        The evolutionary search cuts scores off at 0 and picks parents in proportion to them, whereas a rank loss fixes
+        neither offset nor scale. So they are standardised and exponentiated, alike for every call between two updates.
+        """
+        model = self.model
+        if model is None or not candidates:
+            return 1 - self._random.random(len(candidates))
+        task, matrices = self._task(context), store_rows(context, [candidate.sch for candidate in candidates])
+        data = Dataset.of(FEATURES, matrices, np.zeros(len(matrices)), [TaskId("", "", "")] * len(matrices))  # type: ignore[arg-type]
+        scores = member_scores(model, data).mean(1).astype(np.float64)
+        known = scores[np.isfinite(scores)]
+        if task.scale is None and len(known):
+            task.scale = float(known.mean()), max(float(known.std()), 0.5)
+        mean, spread = task.scale or (0.0, 1.0)
+        return np.nan_to_num(np.exp(np.clip((scores - mean) / spread, -50, 50)), nan=0.0)
+
+    def _start_from(self, source: PathLike | Model) -> None:
+        shipped = isinstance(source, str) and source == PRETRAINED.stem and not Path(source).is_file()
+        model = load_model(PRETRAINED if shipped else source)
+        try:
+            model.require(FEATURES)
+        except CostModelError as error:
+            where = "" if isinstance(source, Model) else f"{source}: "
+            raise CostModelError(f"{where}{error} Or start from {PRETRAINED.stem!r}.") from None
+        self._start = self._model = model
+        self._stale = bool(self._tasks)
+        for task in self._tasks.values():
+            task.scale = None
+
+    def _task(self, context: TuneContext) -> _Task:
+        key: Any = context.task_name if context.mod is None else tvm_ffi.structural_hash(context.mod)
+        return self._tasks.setdefault(TaskId(str(key), str(context.target), ""), _Task())
+
+    def _measured(self) -> Dataset:
+        matrices, times, ids = [], [], []
+        for name, task in self._tasks.items():
+            slowest = max(filter(math.isfinite, task.times), default=math.nan)
+            matrices += task.matrices
+            times += [_FAILURE * slowest if time == math.inf else time for time in task.times]
+            ids += [name] * len(task.times)
+        return Dataset.of(FEATURES, matrices, times, ids)

@@ -1,0 +1,97 @@
+"""MetaSchedule's work folders: two files with one JSON value a line."""
+
+import base64
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tvm
+from tvm.s_tir import meta_schedule
+from tvm.s_tir.schedule import Trace
+
+from costmodel import files
+from costmodel.errors import CostModelError, log
+from costmodel.files import PathLike
+from costmodel.tvm.targets import reason
+
+WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
+UNMEASURED = 1e9
+"""The time of an exported record that was never measured. TVM writes 1e10 for a failure, and ignores such records."""
+
+
+class Entry(NamedTuple):
+    """One line of a folder's records. `key` names the workload, in this folder and in any other."""
+
+    line: int
+    key: str
+    target: tvm.target.Target
+    schedule: tvm.s_tir.Schedule
+    costs: tuple[float, ...]
+
+
+def open_database(folder: PathLike) -> meta_schedule.Database:
+    """A work folder's database; an empty one if there is none yet."""
+    folder = Path(folder)
+    if (folder / WORKLOADS).exists():
+        read_workloads(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return meta_schedule.database.JSONDatabase(work_dir=str(folder))
+    except (OSError, RuntimeError, ValueError, TypeError) as error:
+        raise CostModelError(
+            f"{folder}: TVM cannot open a database there ({reason(error)}). Choose another folder."
+        ) from error
+
+
+def read_workloads(folder: Path) -> list[tuple[str, tvm.IRModule]]:
+    """Each workload's key and module. Records refer to them by position, so none may be skipped."""
+    found = []
+    for number, text in _lines(folder / WORKLOADS):
+        where = f"{folder / WORKLOADS}:{number}"
+        try:
+            digest, packed = json.loads(text)
+            written = re.search(rb'"tvm_version":\s*"((\d+\.\d+)[\w.+-]{0,40})"', base64.b64decode(packed))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise CostModelError(f"{where}: not a MetaSchedule workload ({error}). Copy the file again.") from error
+        try:
+            found.append((str(digest), meta_schedule.database.Workload.from_json([digest, packed]).mod))
+        except Exception as error:  # TVM raises whichever type fits the first thing that it does not know
+            if written and not tvm.__version__.startswith(f"{written[2].decode()}."):
+                raise CostModelError(
+                    f"{where}: TVM {written[1].decode()} wrote this database, and the installed TVM {tvm.__version__} "
+                    "cannot read it. Tune the workload again with the installed TVM."
+                ) from error
+            raise CostModelError(
+                f"{where}: TVM cannot read this workload ({reason(error)}). Copy the file again."
+            ) from error
+    return found
+
+
+def read_entries(folder: PathLike, strict: bool = False, skip: Callable[[str], None] = log.warning) -> Iterator[Entry]:
+    """The records of a work folder, replayed. A broken line is described to `skip`, or with `strict` stops this."""
+    folder = Path(folder)
+    workloads = read_workloads(folder)
+    for number, text in _lines(folder / RECORDS):
+        try:
+            yield _entry(number, json.loads(text), workloads)
+        except Exception as error:
+            fault = f"not a record that TVM can replay ({reason(error)}). Repair or delete the line."
+            if strict:
+                raise CostModelError(f"{folder / RECORDS}:{number}: {fault}") from error
+            skip(f"{folder / RECORDS}:{number}: skipped: {fault}")
+
+
+def _entry(number: int, parsed: Any, workloads: list[tuple[str, tvm.IRModule]]) -> Entry:
+    index, (trace, costs, target, _) = parsed
+    if not 0 <= index < len(workloads):
+        raise ValueError(f"it names workload {index}, and {WORKLOADS} holds {len(workloads)}")
+    key, module = workloads[index]
+    schedule = tvm.s_tir.Schedule(module, error_render_level="fast")
+    Trace.apply_json_to_schedule(trace, schedule)
+    return Entry(number, key, tvm.target.Target(target or "llvm"), schedule, tuple(map(float, costs or ())))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    return ((number, text) for number, text in enumerate(files.read_text(path).split("\n"), 1) if text.strip())

@@ -1,0 +1,80 @@
+"""Putting schedules, and whole Ansor logs, into a MetaSchedule database."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tvm.s_tir import meta_schedule
+from tvm.s_tir.meta_schedule.arg_info import ArgInfo
+
+from costmodel.errors import CostModelError, log
+from costmodel.files import PathLike
+from costmodel.formats.catalog import Catalog
+from costmodel.formats.log import read_log
+from costmodel.formats.tasks import Task
+from costmodel.graph.graph import Graph
+from costmodel.schedule.sketch import Schedule
+from costmodel.tvm.exporting import export_schedule
+from costmodel.tvm.folders import UNMEASURED, open_database
+from costmodel.tvm.targets import export_target
+from costmodel.tvm.workloads import export_workload
+
+Database = meta_schedule.Database
+
+
+class Exported(NamedTuple):
+    """How many records went into the database, and for each other successful one its file, line and fault."""
+
+    written: int
+    refused: list[str]
+
+
+def export_record(
+    schedule: Schedule, database: Database | PathLike, costs: Sequence[float] = ()
+) -> meta_schedule.database.TuningRecord:
+    """Add a schedule to a database, or to that of a work folder, where TVM's queries for its workload find it.
+
+    `costs` are its measured times in seconds. Without them it is found only while no measured record exists.
+    """
+    if not all(0 < cost < UNMEASURED for cost in costs):
+        raise CostModelError(f"The times {list(costs)} are not all positive seconds. Leave them out if unmeasured.")
+    exported, target = export_schedule(schedule), export_target(schedule.sketch.target)
+    database = database if isinstance(database, Database) else open_database(database)
+    workload = database.commit_workload(export_workload(schedule.sketch.graph))
+    arguments = ArgInfo.from_entry_func(exported.mod, remove_preproc=True)
+    times = [float(cost) for cost in costs] or [UNMEASURED]
+    record = meta_schedule.database.TuningRecord(exported.trace, workload, times, target, arguments)
+    database.commit_tuning_record(record)
+    return record
+
+
+def export_log(
+    logs: PathLike | Iterable[PathLike],
+    database: Database | PathLike,
+    tasks: Iterable[PathLike | Task | Graph] = (),
+    workloads: Iterable[PathLike] = (),
+    best: int | None = None,
+) -> Exported:
+    """Add the successful records of Ansor logs to a database: all, or the `best` that export of each log's tasks.
+
+    `tasks` and `workloads` define the logs' keys: task pickles or graphs, and Python files that register workloads.
+    """
+    catalog = Catalog([tasks] if isinstance(tasks, str | os.PathLike) else tasks, workloads)
+    database = database if isinstance(database, Database) else open_database(database)
+    written, refused = 0, []
+    for path in [logs] if isinstance(logs, str | os.PathLike) else logs:
+        kept: dict[str, int] = {}
+        for record in sorted((each for each in read_log(path) if math.isfinite(each.time)), key=lambda r: r.time):
+            if best is not None and kept.get(record.key, 0) >= best:
+                continue
+            try:
+                export_record(catalog.schedule(record), database, [cost for cost in record.costs if cost])
+            except CostModelError as error:
+                refused.append(f"{Path(path)}:{record.line}: {error}")
+            else:
+                written, kept[record.key] = written + 1, kept.get(record.key, 0) + 1
+    if refused:
+        log.warning(f"{len(refused)} records were not exported. The first: {refused[0]}")
+    return Exported(written, refused)

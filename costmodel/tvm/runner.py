@@ -1,0 +1,167 @@
+"""Measuring our schedules with TVM: exported, built in parallel, then checked and timed in a child process."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import tvm
+from tvm.s_tir.meta_schedule.builder import BuilderInput
+from tvm.support.popen_pool import PopenWorker
+
+from costmodel.errors import CostModelError
+from costmodel.measure.host import host_hardware
+from costmodel.measure.reference import reference
+from costmodel.measure.runner import Measurement
+from costmodel.measure.worker import RUN_ERROR, WRONG_ANSWER, mismatch
+from costmodel.schedule.layout import packings
+from costmodel.schedule.sketch import Schedule
+from costmodel.tvm.building import TIMED_OUT, Builder
+from costmodel.tvm.exporting import export_schedule
+from costmodel.tvm.targets import export_target, reason
+from costmodel.tvm.workloads import arguments
+
+_INVALID, _COMPILE_ERROR, _BUILD_TIMEOUT, _RUN_TIMEOUT = 1, 2, 6, 7
+_BUILDS_A_JOB = 8
+
+
+class _Job(NamedTuple):
+    """`arrays` are the kernel's arguments; those at the positions `outputs` hold what it should write there."""
+
+    artifact: str
+    device: str
+    arrays: list[np.ndarray]
+    outputs: list[int]
+    tolerance: float
+    repeats: int
+    repeat_seconds: float
+
+
+class Runner:
+    """Builds schedules with TVM on `jobs` cores, checks each against NumPy, and times it: a runner for `tune`.
+
+    Each of `repeats` calls the kernel for about `repeat_seconds`. `timeout` bounds a kernel's check and timing, and
+    `build_timeout` one compilation. A CPU target that names no processor is built for this machine's.
+    """
+
+    def __init__(
+        self,
+        *,
+        repeats: int = 3,
+        repeat_seconds: float = 0.03,
+        timeout: float = 30.0,
+        build_timeout: float = 30.0,
+        jobs: int | None = None,
+    ) -> None:
+        self.repeats, self.repeat_seconds, self.timeout = repeats, repeat_seconds, timeout
+        self.build_timeout, self.jobs = build_timeout, host_hardware().cores if jobs is None else jobs
+        for name, value in vars(self).items():
+            if not 0 < value < 1e6:
+                raise CostModelError(f"The runner's {name} is {value!r}. Give a positive number below a million.")
+        self._builder: Any = None
+        self._child = PopenWorker(_start, (host_hardware().cores,))
+        self._reference = lru_cache(maxsize=4)(reference)
+
+    def __call__(self, schedules: Sequence[Schedule]) -> Iterator[Measurement]:
+        schedules = list(schedules)
+        for target in {schedule.sketch.target for schedule in schedules}:
+            if target.gpu and not (tvm.runtime.enabled(target.kind) and tvm.runtime.device(target.kind).exist):
+                raise CostModelError(
+                    f"TVM finds no {target.kind} device here. Measure on a machine with one, or give your own runner."
+                )
+        size = self.jobs * _BUILDS_A_JOB
+        return (each for n in range(0, len(schedules), size) for each in self._batch(schedules[n : n + size]))
+
+    def close(self) -> None:
+        """End the child processes. A later call starts new ones."""
+        self._child.kill()
+        self._reference.cache_clear()
+        if self._builder is not None:
+            self._builder.close()
+            self._builder = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _batch(self, schedules: list[Schedule]) -> Iterator[Measurement]:
+        start, refusals, inputs = time.perf_counter(), {}, {}
+        for n, schedule in enumerate(schedules):
+            try:
+                inputs[n] = BuilderInput(export_schedule(schedule).mod, _target(schedule))
+            except CostModelError as error:
+                refusals[n] = str(error)
+        if self._builder is None:
+            self._builder = Builder(self.jobs, self.build_timeout)
+        built = dict(zip(inputs, self._builder.build(list(inputs.values()))))
+        share = (time.perf_counter() - start) / len(schedules)
+        try:
+            for n, schedule in enumerate(schedules):
+                if n in refusals:
+                    yield Measurement((), _INVALID, share, refusals[n])
+                elif built[n].artifact_path is None:
+                    message = str(built[n].error_msg)
+                    code = _BUILD_TIMEOUT if message.startswith(TIMED_OUT) else _COMPILE_ERROR
+                    yield Measurement((), code, share, reason(message))
+                else:
+                    start = time.perf_counter()
+                    measured = self._time(schedule, str(built[n].artifact_path))
+                    yield measured._replace(seconds=share + time.perf_counter() - start)
+        finally:
+            for result in built.values():
+                if result.artifact_path is not None:
+                    shutil.rmtree(Path(result.artifact_path).parent, ignore_errors=True)
+
+    def _time(self, schedule: Schedule, artifact: str) -> Measurement:
+        graph, target = schedule.sketch.graph, schedule.sketch.target
+        inputs, outputs, tolerance = self._reference(graph)
+        values = dict(zip(graph.inputs + graph.outputs, (*inputs, *outputs)))
+        for packing in packings(schedule.nest) if target.layout_rewrite == 2 else ():
+            values[packing.tensor] = packing.pack(values[packing.tensor])
+        order = arguments(graph)
+        arrays, written = [values[tensor] for tensor in order], [order.index(tensor) for tensor in graph.outputs]
+        device = target.kind if target.gpu else "cpu"
+        job = _Job(artifact, device, arrays, written, tolerance, self.repeats, self.repeat_seconds)
+        try:
+            self._child.send(_measure, (job,), timeout=self.timeout)
+            return self._child.recv()
+        except TimeoutError:
+            return Measurement((), _RUN_TIMEOUT, message=f"the kernel was stopped after {self.timeout:g} s")
+        except Exception as error:  # a crash, or whatever TVM's runtime raised
+            if target.gpu:  # a process cannot use a GPU after a fault on it
+                self._child.kill()
+            return Measurement((), RUN_ERROR, message=reason(error))
+
+
+def _target(schedule: Schedule) -> tvm.target.Target:
+    target = schedule.sketch.target
+    if target.kind == "llvm" and "-mcpu=" not in target.text:
+        target = type(target)(f"{target.text} -mcpu=native", target.limits)
+    return export_target(target)
+
+
+def _start(cores: int) -> None:
+    os.environ.setdefault("TVM_NUM_THREADS", str(cores))  # by default TVM takes every other processor
+
+
+def _measure(job: _Job) -> Measurement:
+    module, device = tvm.runtime.load_module(job.artifact), tvm.runtime.device(job.device)
+    starts = [_poisoned(array) if n in job.outputs else array for n, array in enumerate(job.arrays)]
+    tensors = [tvm.runtime.tensor(array, device) for array in starts]
+    module["main"](*tensors)
+    for n in job.outputs:
+        if message := mismatch(tensors[n].numpy(), job.arrays[n], job.tolerance):
+            return Measurement((), WRONG_ANSWER, message=f"argument {n}: {message}")
+    timer = module.time_evaluator("main", device, 1, job.repeats, max(round(1e3 * job.repeat_seconds), 1))
+    return Measurement(tuple(map(float, timer(*tensors).results)))
+
+
+def _poisoned(like: np.ndarray) -> np.ndarray:
+    """NaN, or -1, in every element, so that one which a kernel skips is noticed."""
+    return np.full(like.nbytes, 0xFF, np.uint8).view(like.dtype).reshape(like.shape)
