@@ -24,6 +24,7 @@ from costmodel.tiling.chip import SCOPES, level_of
 _UNPADDED, _FINAL, _DMA, _TRANSPOSE = range(4)
 _HALF = 24
 _CHUNK = 1024
+_Sizes = tuple[Array, Array, Array]
 
 
 @jax.tree_util.register_dataclass
@@ -137,7 +138,7 @@ def _whole_sizes(table: Table, tiles: Array) -> tuple[Array, Array]:
     tails = extents - (_ceil_div(extents, outer) - 1) * outer
     common = jnp.gcd(outer, tails) if table.vector else tails
 
-    def cut(state: tuple[Array, ...], slot: tuple[Array, Array]) -> tuple[tuple[Array, ...], None]:
+    def cut(state: _Sizes, slot: tuple[Array, Array]) -> tuple[_Sizes, None]:
         (plain, aligned, volume), (axis, padding) = state, slot
         tile, split = tiles[axis, table.level], splits[axis, table.level]
         plain, padded = _ceil_div(plain, split), tile

@@ -2,7 +2,7 @@
 
 An axis's level-1 tile is everything inside the outermost loop that its splits leave. Its level-0 tile drops the next
 loop too, if two or more remain. An axis that is not split has the tile 1 if its loop is parallel or lies outside a loop
-over tiles, and is whole otherwise.
+over tiles. Otherwise it is whole, or as large as the fixed region that `compute_at` leaves it.
 """
 
 import math
@@ -19,6 +19,7 @@ from jaxtyping import Array, ArrayLike, Float
 from costmodel.graph.expr import Axis
 from costmodel.graph.tensor import Operation
 from costmodel.hardware import Hardware
+from costmodel.schedule.lower import lower
 from costmodel.schedule.scalar import Value
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.stage import Division, Fusion, Iterator, Relation
@@ -93,22 +94,22 @@ def on_chip(sketch: Sketch, hardware: Hardware, ratio: float = 0.5) -> OnChip:
     """`on_chip(sketch, hardware).margins` maps knobs to margins, for a `hardware` of the kind "npu"."""
     reader = GraphReader(sketch.graph, fuse=False)
     analysis = Analysis(reader.kernel, Chip(hardware, ratio))
-    found: dict[Key, tuple[bool, _Ratio, _Ratio]] = {}
+    split: dict[Key, tuple[_Ratio, _Ratio]] = {}
+    held = {key: axis.size for key, axis in analysis.axes.items()}
     for op, loops in sorted(_stages(sketch.state), key=lambda pair: -len(pair[0].axis + pair[0].reduce_axis)):
         for axis, root in loops.roots.items():
             if (loop := reader.loops.get((op, axis))) and not loop.inner:
-                tiles = loops.split(root, axis.extent)
-                if tiles and not found.get(loop.key, (False,))[0]:
-                    found[loop.key] = True, *tiles
-                size = _Ratio((1 if loops.is_outside(root) else axis.extent,))
-                found.setdefault(loop.key, (False, size, size))
+                if tiles := loops.split(root, axis.extent):
+                    split.setdefault(loop.key, tiles)
+                size = 1 if loops.is_outside(root) else loops.region.get(axis, axis.extent)
+                held[loop.key] = min(held[loop.key], size)
     numbers = {knob.number: n for n, knob in enumerate(sketch.state.tape.knobs)}
     bands, names = [], []
     for band, axes in analysis.bands.items():
-        ratios = [found[axis.key][1:] if axis.key in found else (_Ratio((axis.size,)),) * 2 for axis in axes]
+        ratios = [split.get(axis.key) or (_Ratio((held[axis.key],)),) * 2 for axis in axes]
         bands.append(_Band(memory.build_table(analysis, band), *_arrays(ratios, numbers)))
-        where = f" of band {band}" if len(analysis.bands) > 1 else ""
-        names += [f"the {scope} budget{where}" for _, scope in analysis.tested(band)]
+        where = f" in band {band}" if len(analysis.bands) > 1 else ""
+        names += [scope + where for _, scope in analysis.tested(band)]
     return OnChip(tuple(bands), tuple(names))
 
 
@@ -126,12 +127,13 @@ def _arrays(ratios: Sequence[Sequence[_Ratio]], numbers: Mapping[int, int]) -> t
 
 
 class _Loops:
-    """What a stage's steps made of its axes."""
+    """What a stage's steps made of its axes. `region` is what it computes at a time, where no knob decides that."""
 
     def __init__(
         self, roots: Mapping[Axis, Iterator], relations: Sequence[Relation], order: Sequence[Iterator]
     ) -> None:
         self.roots, self._order = roots, list(order)
+        self.region: dict[Axis, int] = {}
         self._divisions = {each.whole: each for each in relations if isinstance(each, Division)}
         self._fusions = {part: each for each in relations if isinstance(each, Fusion) for part in each.parts}
 
@@ -180,10 +182,14 @@ class _Loops:
 
 def _stages(state: State) -> Iterating[tuple[Operation, _Loops]]:
     """Each operation of the graph with the stages that compute it; those of `cache_write` and `rfactor` come first."""
+    blocks = lower(State(state.graph, state.steps)).blocks if any(stage.attach for stage in state.stages) else {}
     waiting: list[_Loops] = []
     for stage in state.stages:
         if not stage.inlined and "copy_of" not in stage.op.attrs:
             waiting.append(_Loops(stage.roots, stage.relations, stage.loops))
+            if block := blocks.get(stage.op):
+                spans = zip(stage.definition.axis, block.region)
+                waiting[-1].region = {axis: span.size for axis, span in spans if isinstance(span.size, int)}
             waiting += [_Loops(each.roots, each.relations, ()) for each in stage.factorings]
         if stage.op in state.graph.ops:
             yield from ((stage.op, loops) for loops in waiting)

@@ -1,10 +1,15 @@
 import jax
+import msgspec
 import numpy as np
 import pytest
 
 from costmodel import load_hardware, workload
 from costmodel.api.tiling import analyze_tiling
+from costmodel.features.sets import Features
+from costmodel.model.model import Design, Model
+from costmodel.model.network import Architecture
 from costmodel.schedule.sketch import Sketch
+from costmodel.search.methods import find_schedules
 from costmodel.tiling.sketches import FEATURE_NAMES, on_chip
 
 CLOUD = load_hardware("cloud")
@@ -49,6 +54,14 @@ def test_fused_nested_and_outer_splits_and_unsplit_loops_give_tiles():
     assert tiles(factored, 25)[0][2] == [25, 25]
 
 
+def test_a_stage_that_is_computed_a_row_at_a_time_holds_one_row():
+    sketch = Sketch(workload("softmax", n=64, m=100))
+    assert tiles(sketch)[0] == [[64, 64], [100, 100]]
+    for stage in ("total", "exp", "peak"):
+        sketch.compute_at(stage, sketch.loops("softmax")[0])
+    assert tiles(sketch)[:2] == [[[1, 1], [100, 100]]] * 2
+
+
 @pytest.mark.parametrize("knobs", [(2, 8, 2, 8, 32, 0), (4, 128, 1, 2, 64, 0)])
 def test_margins_and_peaks_are_those_of_the_tiling_analysis(knobs):
     sketch = tiled_product()
@@ -59,7 +72,7 @@ def test_margins_and_peaks_are_those_of_the_tiling_analysis(knobs):
         peaks["l0a_aligned_peak"] == verdict.scope("L0A").aligned
         and peaks["l1_plain_peak"] == verdict.scope("L1").plain
     )
-    broken = [name.split()[1] for name, margin in zip(model.names, model.margins(np.float32(knobs))) if margin < 0]
+    broken = [name for name, margin in zip(model.names, model.margins(np.float32(knobs))) if margin < 0]
     assert broken == [reason.split()[0] for reason in verdict.refusals if " needs " in reason]
 
 
@@ -74,3 +87,20 @@ def test_descending_the_margins_makes_a_schedule_fit():
 
     before, after = descend(model, start)
     assert before < 0 <= after
+
+
+def test_the_gradient_search_returns_only_schedules_that_fit():
+    chip = msgspec.structs.replace(CLOUD, l0a_bytes=512, l0b_bytes=512, l0c_bytes=512, l1_bytes=8192)
+    sketch = Sketch(workload("matmul", n=256, m=256, k=256))
+    for loop in sketch.loops("matmul"):
+        sketch.split(loop, None, None)
+    design = Design(Features(sets=("loop_block",)), Architecture(members=1))
+    model, report = Model(design, jax.tree.map(lambda x: x[None], design.fresh(0))), analyze_tiling(sketch.graph, chip)
+
+    def fitting(hardware):
+        found = find_schedules(sketch, model, hardware, count=4, evaluations=512)
+        pairs = [np.reshape(candidate.schedule.knobs, (3, 2)).tolist() for candidate in found]
+        return [report.check([(middle * inner, inner) for middle, inner in rows]).fits for rows in pairs]
+
+    assert fitting(chip) == [True] * 4
+    assert not all(fitting(CLOUD))
