@@ -85,6 +85,6 @@ def _read_list(path: str) -> list[Any]:
                 graphs.append(workload(words[0], **options.keywords(words[1:])))
         except (CostModelError, ValueError) as error:
             raise CostModelError(
-                f"{path}:{number}: {str(error)[:500].rstrip('.')}. A line holds one operator, as in: matmul n=64 m=64 k=64"
+                f"{path}:{number}: {str(error)[:500].rstrip('.')}. Write one operator a line: matmul n=8 m=8 k=8"
             ) from error
     return graphs

@@ -4,7 +4,7 @@ import heapq
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from costmodel.errors import CostModelError
 from costmodel.graph.graph import Graph
 from costmodel.hardware import Target
 from costmodel.schedule.sketch import Schedule, Sketch
+from costmodel.schedule.steps import is_open, open_knobs
 from costmodel.search import cpu, gpu
 from costmodel.search.knobs import NoValidScheduleError, sample
 from costmodel.search.rules import Rule
@@ -37,6 +38,8 @@ class Space:
         self._rules = (*rules, *self._family.RULES)
         self._known: dict[tuple[Any, ...], Sketch] = {}
         self._decisions: dict[Sketch, dict[str, Decision]] = {}
+        self._by_steps: dict[tuple[Any, ...], Sketch] = {}
+        self._unindexed = itertools.islice(self, 512)
 
     def build(self, answers: Mapping[str, int] | None = None, rng: np.random.Generator | None = None) -> Sketch:
         """The sketch with these answers. Other questions get their default, or with `rng` half the time any answer."""
@@ -88,6 +91,32 @@ class Space:
                 for near, structural in self.neighbours(sketch):
                     heapq.heappush(queue, (distance + (1 if structural else 3), next(order), near))
 
+    @cached_property
+    def usual(self) -> list[Sketch]:
+        return list(itertools.islice(self, 8))
+
+    @cached_property
+    def typical(self) -> list[Sketch]:
+        """The usual sketches and some random ones: enough to tell how large any sketch's tables are likely to be."""
+        rng = np.random.default_rng(0)
+        return list(dict.fromkeys([*self.usual, *(self.build(rng=rng) for _ in range(12))]))
+
+    def adopt(self, schedule: Schedule) -> Schedule:
+        """A schedule from a log, restated with one of this space's usual sketches if one has the same steps."""
+        wanted = schedule.sketch.target, open_knobs(schedule.steps)[0]
+        while wanted not in self._by_steps:
+            if (each := next(self._unindexed, None)) is None:
+                return schedule
+            self._by_steps[each.target, open_knobs(each.steps)[0]] = each
+        sketch = self._by_steps[wanted]
+        knobs: list[int] = []
+        for ours, theirs in zip(sketch.steps, schedule.steps):
+            if is_open(ours):
+                lengths = getattr(ours, "lengths", [None])
+                knobs += [value for value, length in zip(open_knobs([theirs])[1], lengths) if length is None]
+        restated = Schedule(sketch, tuple(knobs))
+        return restated if restated.steps == schedule.steps else schedule
+
     def sample(self, count: int, rng: np.random.Generator) -> list[Schedule]:
         """`count` distinct valid schedules, each of a random sketch; fewer if the space seems to hold no more."""
         found: dict[tuple[Sketch, tuple[int, ...]], None] = {}
@@ -105,6 +134,22 @@ class Space:
         if refused and not found:
             raise next(iter(refused.values()))
         return [Schedule(sketch, knobs) for sketch, knobs in found]
+
+
+class Given(Space):
+    """Some sketches of one graph, in place of those that the rules would make."""
+
+    def __init__(self, given: Sequence[Sketch]) -> None:
+        if not given or any(sketch.graph is not given[0].graph for sketch in given):
+            raise CostModelError("Give a graph, or one or more sketches of the same graph.")
+        super().__init__(given[0].graph, given[0].target)
+        self._given = self.usual = self.typical = [sketch.copy() for sketch in given]
+
+    def build(self, answers: Mapping[str, int] | None = None, rng: np.random.Generator | None = None) -> Sketch:
+        return self._given[(answers or {}).get("sketch", int(rng.integers(len(self._given))) if rng else 0)]
+
+    def neighbours(self, sketch: Sketch) -> list[tuple[dict[str, int], bool]]:
+        return [({"sketch": n}, True) for n, other in enumerate(self._given) if other is not sketch]
 
 
 def sketches(graph: Graph, target: Target | str = "llvm", rules: Sequence[Rule] = (), limit: int = 64) -> list[Sketch]:

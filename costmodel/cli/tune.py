@@ -1,0 +1,52 @@
+"""`costmodel tune`: find a fast, verified kernel."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from costmodel.cli import options
+from costmodel.cli.collect import Packing, RunnerName, TargetText, What, read_sources
+from costmodel.cli.output import emit, say, table
+
+
+def command(
+    what: What,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FOLDER", help="For the log and kernels; a rerun goes on.")
+    ] = None,
+    trials: Annotated[int, typer.Option(min=0, help="Measurements in all. With 0, the model's best guess.")] = 64,
+    model: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="The model to start from.")] = None,
+    save_model: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the fine-tuned model.")] = None,
+    search: Annotated[str | None, typer.Option(metavar="gradient|hybrid|evolution|random", help="The method.")] = None,
+    evaluations: Annotated[int | None, typer.Option(min=1, help="Model evaluations in one round of search.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the tuning curve.")] = None,
+    packing: Packing = None,
+    runner: RunnerName = "c",
+    target: TargetText = None,
+    hardware: options.Machine = None,
+    workloads: options.Workloads = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Tune an operator, as in: costmodel tune matmul n=512 m=512 k=512 -o out. Or tune a network's task file."""
+    sources = read_sources(what, workloads)
+    from costmodel.api.tune import tune
+
+    given: dict[str, Any] = {"model": model, "method": search, "evaluations": evaluations, "packing": packing}
+    settings = {name: value for name, value in given.items() if value is not None}
+    result = tune(sources, trials, output, hardware=hardware, target=target, runner=runner, seed=seed, **settings)
+    rows = [(t.name, t.schedule.sketch.graph.key, t.weight, len(t.records), t.best_ms) for t in result.tasks]
+    if json:
+        tasks = [dict(zip(("name", "key", "weight", "trials", "best_ms"), row)) for row in rows]
+        emit({"best_ms": result.best_ms, "trials": result.trials, "seconds": result.seconds, "tasks": tasks})
+    else:
+        if output is None:
+            say("\n".join(task.schedule.python() for task in result.tasks))
+        table(["kernel", "task", "weight", "trials", "best ms"], rows)
+        best = "not measured" if result.best_ms is None else f"{result.best_ms:.4g}"
+        say(f"best_ms: {best}\ntrials: {result.trials}\nseconds: {result.seconds:.1f}")
+    if save_model:
+        result.model.save(save_model)
+    if plot:
+        result.plot(plot)

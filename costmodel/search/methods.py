@@ -1,0 +1,75 @@
+"""One interface to the searches."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from costmodel.errors import CostModelError, suggestion
+from costmodel.graph.graph import Graph
+from costmodel.hardware import Hardware, Target
+from costmodel.model.model import Model
+from costmodel.schedule.sketch import Sketch
+from costmodel.search.constraints import Constraint
+from costmodel.search.evolution import evolutionary_search, evolve, random_search
+from costmodel.search.gradient import gradient_search
+from costmodel.search.objective import Objective
+from costmodel.search.pool import Candidate, Pool
+from costmodel.search.rules import Rule
+from costmodel.search.space import Given, Space
+
+Method = Callable[[Pool], None]
+DEFAULT = "gradient"
+DESCENDING = ("gradient", "hybrid")
+EVALUATIONS = 2048
+
+
+def hybrid_search(pool: Pool) -> None:
+    """Descend, then spend the last quarter on evolution, whose jumps no gradient points to."""
+    kept = pool.left // 4
+    pool.budget -= kept
+    gradient_search(pool)
+    pool.budget += kept
+    evolve(pool)
+
+
+METHODS: dict[str, Method] = {
+    "gradient": gradient_search,
+    "hybrid": hybrid_search,
+    "evolution": evolutionary_search,
+    "random": random_search,
+}
+
+
+def method_named(name: str) -> Method:
+    if name not in METHODS:
+        raise CostModelError(f"There is no search {name!r}. {suggestion(name, METHODS)}")
+    return METHODS[name]
+
+
+def find_schedules(
+    what: Graph | Sketch | Sequence[Sketch],
+    model: Model,
+    hardware: Hardware,
+    target: Target | str = "llvm",
+    *,
+    count: int = 8,
+    method: str = DEFAULT,
+    evaluations: int = EVALUATIONS,
+    constraints: Sequence[Constraint] = (),
+    rules: Sequence[Rule] = (),
+    seed: int = 0,
+) -> list[Candidate]:
+    """The `count` valid schedules that the model scores highest of those found, best first. Nothing is measured.
+
+    `what` is a graph, whose sketches for `target` the rules make, or sketches of your own.
+    """
+    if isinstance(what, Graph):
+        space = Space(what, target, rules)
+    else:
+        space = Given([what] if isinstance(what, Sketch) else what)
+    search = method_named(method)
+    objective = Objective(model, hardware, [space], constraints, method in DESCENDING)
+    search(pool := Pool(space, objective, evaluations, np.random.default_rng(seed)))
+    if not pool.best(1):
+        raise pool.failure()
+    return pool.best(count)

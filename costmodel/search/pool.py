@@ -1,0 +1,96 @@
+"""What a search has scored so far, and what it may still spend. Every method works through this."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel.schedule.sketch import Schedule, Sketch
+from costmodel.search.knobs import Knobs, NoValidScheduleError, domain_of, sample
+from costmodel.search.objective import Objective
+from costmodel.search.space import Space
+
+
+class Candidate(NamedTuple):
+    """A valid schedule and its score; higher is faster."""
+
+    score: float
+    schedule: Schedule
+
+
+class Pool:
+    """Scoring one row of knobs, with or without its gradient, uses one of `evaluations`."""
+
+    def __init__(self, space: Space, objective: Objective, evaluations: int, rng: np.random.Generator) -> None:
+        self.space, self.objective, self.rng = space, objective, rng
+        self.budget, self.spent = evaluations, 0
+        self.scores: dict[Sketch, dict[tuple[int, ...], float]] = {}
+        self.refusals: dict[Sketch, NoValidScheduleError] = {}
+
+    @property
+    def left(self) -> int:
+        return self.budget - self.spent
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.scores.values()))
+
+    def rate(self, sketch: Sketch, knobs: Knobs) -> None:
+        """Score those rows that are new and within the target's limits, as far as the budget goes."""
+        if not self.objective.admits(sketch):
+            return
+        known = self.scores.setdefault(sketch, {})
+        rows = dict.fromkeys(map(tuple, knobs[domain_of(sketch).fits(knobs)].tolist()))
+        if new := [row for row in rows if row not in known][: max(self.left, 0)]:
+            self.note(sketch, knobs := np.array(new, np.int64), self.objective.score(sketch, knobs))
+
+    def note(self, sketch: Sketch, knobs: Knobs, scores: np.ndarray) -> None:
+        """Count some evaluations, and keep their results."""
+        self.spent += len(knobs)
+        self.scores.setdefault(sketch, {}).update(zip(map(tuple, knobs.tolist()), scores.tolist()))
+
+    def add(self, schedules: Iterable[Schedule]) -> None:
+        rows: dict[Sketch, list[tuple[int, ...]]] = {}
+        for schedule in schedules:
+            rows.setdefault(schedule.sketch, []).append(schedule.knobs)
+        for sketch, knobs in rows.items():
+            self.rate(sketch, np.array(knobs, np.int64))
+
+    def sample(self, sketch: Sketch, count: int) -> Knobs:
+        """Random valid knobs; none if the sketch has none."""
+        try:
+            if sketch not in self.refusals:
+                return sample(sketch, count, self.rng)
+        except NoValidScheduleError as error:
+            self.refusals[sketch] = error
+        return np.ones((0, len(sketch.knobs)), np.int64)
+
+    def best(self, count: int, sketch: Sketch | None = None) -> list[Candidate]:
+        """Best first. Equal scores mean equal loop nests, so only one schedule of each score is kept."""
+        distinct = {
+            score: (each, row)
+            for each, known in reversed(self.scores.items())
+            if sketch in (None, each)
+            for row, score in known.items()
+            if score > -np.inf
+        }
+        return [Candidate(score, Schedule(*distinct[score])) for score in heapq.nlargest(count, distinct)]
+
+    def carried(self, schedules: Sequence[Schedule], sketch: Sketch) -> Knobs:
+        """Other sketches' knobs as this one's. They are matched by name, and any others are drawn at random."""
+        domain, column = domain_of(sketch), {knob.name: n for n, knob in enumerate(sketch.knobs)}
+        knobs = domain.draw(len(schedules), self.rng)
+        for row, schedule in zip(knobs, schedules):
+            for knob, value in zip(schedule.sketch.knobs, schedule.knobs):
+                if knob.name in column:
+                    row[column[knob.name]] = value
+        return domain.nearest(domain.places(knobs))
+
+    def failure(self) -> NoValidScheduleError:
+        """Why nothing is valid."""
+        for sketch, known in self.scores.items():
+            if known:
+                reason = self.objective.explain(sketch, np.array(list(known), np.int64))
+                return NoValidScheduleError(f"{sketch.graph.key[:200]}: {reason}")
+        return next(iter(self.refusals.values()), NoValidScheduleError("Nothing was scored. Allow more evaluations."))

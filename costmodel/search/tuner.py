@@ -1,0 +1,171 @@
+"""The tuning loop: search, measure the most promising, update the model, and again."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from costmodel.errors import CostModelError, log
+from costmodel.formats.catalog import Catalog
+from costmodel.formats.log import Record
+from costmodel.measure import Runner
+from costmodel.schedule.sketch import Schedule
+from costmodel.search.evolution import mutated
+from costmodel.search.journal import Journal
+from costmodel.search.knobs import NoValidScheduleError, domain_of
+from costmodel.search.methods import Method
+from costmodel.search.objective import Objective
+from costmodel.search.pool import Candidate, Pool
+from costmodel.search.space import Space
+
+BATCH = 12
+_ELITE = 4
+
+
+class Progress:
+    """One task's trials so far. `weight` is how often its network runs it."""
+
+    def __init__(self, space: Space, weight: float) -> None:
+        self.space, self.weight = space, weight
+        self.schedules: list[Schedule] = []
+        self.records: list[Record] = []
+        self.exhausted = False
+
+    def resume(self, records: Sequence[Record]) -> None:
+        """Take up those records that are of this task, on this machine, and for a kernel with the same arguments."""
+        graph, target, catalog = self.space.graph, self.space.target, Catalog([self.space.graph])
+        layouts = (0, 1) if target.layout_rewrite == 1 else (target.layout_rewrite,)
+        for record in records:
+            theirs = record.target
+            same = record.key == graph.key and (theirs.text, theirs.limits) == (target.text, target.limits)
+            if same and theirs.layout_rewrite in layouts:
+                try:
+                    self.schedules.append(self.space.adopt(catalog.schedule(record)))
+                    self.records.append(record)
+                except CostModelError as error:
+                    log.warning("Line %d of the log is left out: %s", record.line, error)
+
+    @property
+    def times(self) -> np.ndarray:
+        """Seconds by trial; infinite for a failure."""
+        return np.nan_to_num([record.time for record in self.records], nan=math.inf)
+
+    @property
+    def best(self) -> float:
+        return float(self.times.min(initial=math.inf))
+
+    def fastest(self, count: int) -> list[Schedule]:
+        times = self.times
+        return [self.schedules[n] for n in np.argsort(times, kind="stable")[:count] if times[n] < math.inf]
+
+    @property
+    def promise(self) -> float:
+        """The network's time that one more trial may save: a blend of the recent gain and of best time over trials."""
+        times = self.times
+        if self.best == math.inf:
+            return math.inf if len(times) < BATCH else 0.0
+        earlier = min(times[: max(len(times) - BATCH, 1)].min(), 2 * self.best)
+        return self.weight * (0.2 * (earlier - self.best) / BATCH + 0.8 * self.best / len(times))
+
+
+class Tuner:
+    def __init__(
+        self, tasks: Sequence[Progress], objective: Objective, method: Method, evaluations: int, seed: int
+    ) -> None:
+        self.tasks, self.objective, self.method, self.evaluations, self.seed = (
+            tasks,
+            objective,
+            method,
+            evaluations,
+            seed,
+        )
+        self._learnt = 0
+
+    @property
+    def trials(self) -> int:
+        return sum(len(task.records) for task in self.tasks)
+
+    def run(self, trials: int, journal: Journal, runner: Runner) -> None:
+        """Go on until the tasks have had `trials` in all. Each gets a few, the heaviest first; then the most promising."""
+        share = int(np.clip(trials // (2 * len(self.tasks)), 1, BATCH)) if len(self.tasks) > 1 else BATCH
+        while self.trials < trials and (waiting := [task for task in self.tasks if not task.exhausted]):
+            new = [task for task in waiting if not task.records]
+            task = max(new, key=_work) if new else max(waiting, key=lambda task: task.promise)
+            if not new or len(new) == len(self.tasks) or not self._learnt:
+                self.learn()
+            left = trials - self.trials
+            batch = self._propose(task, min(share if new else BATCH, math.ceil(left / max(round(left / BATCH), 1))))
+            task.exhausted = not batch
+            task.records += journal.measure(batch, runner)
+            task.schedules += batch
+            log.info("[%d/%d] %s: best %.4g ms", self.trials, trials, task.space.graph.key, 1e3 * task.best)
+
+    def learn(self) -> None:
+        """Fine-tune the starting model on every trial so far. A failure counts as slower than any success."""
+        if self._learnt == self.trials:
+            return
+        self._learnt, groups = self.trials, []
+        for task in self.tasks:
+            times = task.times
+            if len(set(times)) > 1:
+                groups.append((task.schedules, np.minimum(times, 2 * times[times < math.inf].max())))
+        if groups:
+            self.objective.learn(groups)
+
+    def guess(self, task: Progress) -> Candidate:
+        """What the model likes best."""
+        self.learn()
+        return self._search(task).best(1)[0]
+
+    def _search(self, task: Progress) -> Pool:
+        rng = np.random.default_rng([self.seed, self.tasks.index(task), len(task.records)])
+        pool = Pool(task.space, self.objective, self.evaluations, rng)
+        pool.add(task.fastest(2 * _ELITE))
+        self.method(pool)
+        if not pool.best(1):
+            raise pool.failure()
+        return pool
+
+    def _propose(self, task: Progress, count: int) -> list[Schedule]:
+        """Untried schedules: the best found, kept varied, and the best of the fastest ones' near relations."""
+        try:
+            pool = self._search(task)
+        except NoValidScheduleError:
+            if not task.records:
+                raise
+            return []
+        near = Pool(task.space, self.objective, self.evaluations, pool.rng)
+        for schedule in task.fastest(_ELITE):
+            near.add(mutated(schedule, pool.rng) for _ in range(32))
+        for schedule in task.fastest(1):
+            for sketch in dict.fromkeys(task.space.mutate(schedule.sketch, pool.rng) for _ in range(6)):
+                near.rate(sketch, near.carried([schedule], sketch))
+        tried = Pool(task.space, self.objective, len(task.schedules), pool.rng)
+        tried.add(task.schedules)
+        taken = {score for known in tried.scores.values() for score in known.values()}  # the same loop nests
+        steps = {(schedule.sketch.target, schedule.steps) for schedule in task.schedules}
+        chosen: list[Schedule] = []
+        kinds = Counter[tuple[int, ...]]()
+        found = pool.best(self.evaluations)
+        for candidates, end, alike in ((near.best(count * 4), count // 3, 2), (found, count, 1), (found, count, count)):
+            for score, schedule in candidates:
+                if len(chosen) >= end:
+                    break
+                kind = _kind(schedule)
+                if score not in taken and kinds[kind] < alike and (schedule.sketch.target, schedule.steps) not in steps:
+                    chosen.append(schedule)
+                    taken.add(score)
+                    kinds[kind] += 1
+        return chosen
+
+
+def _work(task: Progress) -> float:
+    return task.weight * task.space.graph.flops
+
+
+def _kind(schedule: Schedule) -> tuple[int, ...]:
+    """What schedules that behave much alike share: the number of steps, and each axis's innermost tile."""
+    groups = [group for group in domain_of(schedule.sketch).groups if not group.depths]
+    tiled = [group for group in groups if len(group.columns) > 1] or groups
+    return len(schedule.sketch.steps), *(schedule.knobs[group.columns[0]] for group in tiled)
