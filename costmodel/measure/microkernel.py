@@ -2,16 +2,18 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from costmodel.graph.expr import Expr, Select, select, walk
+from costmodel.graph.expr import Const, Expr, Select, bytes_of, rewrite, select, walk
 from costmodel.graph.tensor import Reducer
 from costmodel.measure.expressions import Printer, at_lane, below_zero, conjuncts
 from costmodel.measure.linear import Linear, Variable
 from costmodel.measure.loops import Code, Scope, bounds, guarded, joined, least, nested
+from costmodel.measure.prelude import computed
 from costmodel.measure.tiles import Tile
-from costmodel.measure.work import Negative, Position, Register, Work
+from costmodel.measure.work import Element, Negative, Position, Register, Work, varies
 
 _MOST_VERSIONS = 6
 _PARTIAL_SUMS = 4
@@ -77,7 +79,7 @@ class Microkernel:
             for (point, lane), registers in zip(points, held)
             for register, start in zip(registers, reducer.identity if self.fresh else point.targets)
         )
-        updates = joined(self._update(reducer, point, registers) for point, registers in zip(points, held))
+        updates = self._updates(reducer, points, held)
         if along:
             code += self._along_reduction(reducer, points, held, updates, scope)
         else:
@@ -107,12 +109,9 @@ class Microkernel:
             start, stop, inside = bounds(last, scope, self.prelude)
             code = Code([f"int64_t {last} = {start};"])
             for count in dict.fromkeys([ways, 1]) if not inside.limits else ():
-                body = joined(
-                    self._update(reducer, (point.specialised({last: at}), lane), part[way])
-                    for way in range(count)
-                    for at in [last.value + lane.value + way * lane.extent]
-                    for (point, _), part in zip(points, parts)
-                )
+                places = [{last: last.value + lane.value + way * lane.extent} for way in range(count)]
+                vectors = [(point.specialised(place), lane) for place in places for point, _ in points]
+                body = self._updates(reducer, vectors, [part[way] for way in range(count) for part in parts])
                 step = count * lane.extent
                 code += body.under(f"for (; {last} + {step} <= {stop}; {last} += {step})")
             return code + guarded(inside, lambda _: updates).under(
@@ -125,6 +124,29 @@ class Microkernel:
             code += self._store(part[0][0], _folded(reducer, [way[0] for way in part]), lane) if ways > 1 else Code()
             lanes = [at_lane(part[0][0], lane, n) for n in range(lane.extent)]
             code += self._store(registers[0], _folded(reducer, [*lanes, registers[0]]), _SCALAR)
+        return code
+
+    def _updates(self, reducer: Reducer, points: list[Point], held: list[tuple[Expr, ...]]) -> Code:
+        """One step of the reductions. A vector that several points read is loaded once, just before its first use."""
+        reads = [
+            {e: self.printer.value(e, lane) for e in _always_read(work) if varies(e, lane) and e.dtype != "bool"}
+            for work, lane in points
+        ]
+        uses = Counter(text for each in reads for text in set(each.values()))
+        code, names = Code(), dict[str, str]()
+        for (work, lane), registers, read in zip(points, held, reads):
+            loaded: dict[Expr, Expr] = {}
+            for element, text in read.items():
+                if uses[text] > 1 and text not in names:
+                    names[text] = f"in{len(names)}"
+                    fills = 16 <= lane.extent * bytes_of(computed(element.dtype)) <= 64
+                    value = self.prelude.call("keep", element.dtype, lane.extent, text) if fills else text
+                    line = f"const {self.prelude.type(element.dtype, lane.extent)} {names[text]} = {value};"
+                    code += Code([line], text.count("[") / 2)
+                if text in names:
+                    loaded[element] = Register(names[text], element.dtype, Position(lane.value))
+            values = tuple(_replaced(value, loaded) for value in work.values)
+            code += self._update(reducer, (replace(work, values=values), lane), registers)
         return code
 
     def _update(self, reducer: Reducer, point: Point, registers: tuple[Expr, ...]) -> Code:
@@ -150,6 +172,21 @@ class Microkernel:
 def _registers(name: str, work: Work, lane: Variable) -> tuple[Expr, ...]:
     at, several = [Position(lane.value)] * (lane.extent > 1), len(work.values) > 1
     return tuple(Register(name + f"v{n}" * several, value.dtype, *at) for n, value in enumerate(work.values))
+
+
+def _always_read(work: Work) -> list[Element]:
+    """The elements that an update reads under no condition."""
+
+    def visit(node: Expr) -> list[Element]:
+        if isinstance(node, Element):
+            return [node]
+        return [] if isinstance(node, Select) or node.dtype == "bool" else [e for arg in node.args for e in visit(arg)]
+
+    return [element for value in work.values for element in visit(value)] if isinstance(work.where, Const) else []
+
+
+def _replaced(root: Expr, nodes: dict[Expr, Expr]) -> Expr:
+    return rewrite(root, lambda node: nodes.get(node, node))
 
 
 def _folded(reducer: Reducer, values: list[Expr]) -> Expr:

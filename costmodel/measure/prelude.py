@@ -7,7 +7,8 @@ from costmodel.graph.expr import bytes_of, is_float
 
 _TYPES = {"float16": "_Float16", "bfloat16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
 
-# In a template, $T is the type, $N its short name, and $M the integer type of the same shape.
+# In a template, $T is the type, $N its short name, $M the integer type of the same shape, and $X the
+# instruction set with registers that wide.
 _SCALAR = {
     "min": "$T min_$N($T a, $T b) { return a < b ? a : b; }",
     "max": "$T max_$N($T a, $T b) { return a > b ? a : b; }",
@@ -23,6 +24,12 @@ _SCALAR = {
 }""",
 }
 _VECTOR = {
+    "keep": """$T keep_$N($T x) {
+#if defined($X) && !defined(__clang__)
+  __asm__("" : "+v"(x)); /* Or gcc loads it again for each multiply-add. */
+#endif
+  return x;
+}""",
     "blend": "$T blend_$N($M mask, $T a, $T b) { return ($T)((mask & ($M)a) | (~mask & ($M)b)); }",
     "min": "$T min_$N($T a, $T b) { return blend_$N(($M)(a < b), a, b); }",
     "max": "$T max_$N($T a, $T b) { return blend_$N(($M)(a > b), a, b); }",
@@ -37,6 +44,7 @@ _VECTOR = {
   return series * ($T)((half + 127) << 23) * ($T)((power - half + 127) << 23);
 }""",
 }
+HELPERS = ("splat", *_SCALAR, *_VECTOR)
 _NEEDS = {"min": ["blend"], "max": ["blend"], "exp": ["splat", "min", "max"]}
 
 
@@ -94,6 +102,7 @@ class Prelude:
                 text = f"$T splat_$N({self.type(dtype)} x) {{ return ($T){{{', '.join('x' * lanes)}}}; }}"
             else:
                 text = (_VECTOR if lanes > 1 else _SCALAR)[helper]
+            text = text.replace("$X", "__AVX512F__" if lanes * bytes_of(computed(dtype)) > 32 else "__AVX__")
             if "$M" in text:
                 text = text.replace("$M", self.type(mask_of(dtype), lanes))
             self._helpers[name] = "static inline " + text.replace("$T", self.type(dtype, lanes)).replace("$N", short)

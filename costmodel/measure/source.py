@@ -10,7 +10,7 @@ from costmodel.measure.expressions import Printer
 from costmodel.measure.flatten import Program
 from costmodel.measure.host import host_hardware
 from costmodel.measure.loops import Code
-from costmodel.measure.prelude import literal, stored_type
+from costmodel.measure.prelude import HELPERS, literal, stored_type
 from costmodel.measure.stages import Function
 from costmodel.measure.work import Buffer
 from costmodel.schedule.sketch import Schedule
@@ -19,6 +19,7 @@ _RESERVED = """alignas alignof asm auto bool break case char class const constex
     else enum extern false float for free goto if inline int long main malloc memcpy memset new nullptr register
     restrict return short signed sizeof static struct switch template true typedef typeof union unsigned void volatile
     while"""
+_TYPES_AND_HELPERS = re.compile(rf"omp_.*|u?int\w*_t|size_t|(({'|'.join(HELPERS)})_)?[fiub]\d+(x\d+)?")
 _THREADS = """#ifdef _OPENMP
 #include <omp.h>
 #else
@@ -74,8 +75,11 @@ def check_cpu(schedule: Schedule) -> None:
 def generate(schedule: Schedule, name: str, hardware: Hardware | None = None) -> tuple[CSource, list[Packer]]:
     """The source, and the functions that must pack some of its inputs."""
     check_cpu(schedule)
-    if not re.fullmatch("[A-Za-z]([A-Za-z0-9_]*[A-Za-z0-9])?", name) or name in _RESERVED.split():
-        raise CostModelError(f"{name!r} cannot name a C function. Use letters, digits and inner underscores.")
+    taken = name in _RESERVED.split() or _TYPES_AND_HELPERS.fullmatch(name)
+    if taken or not re.fullmatch("[A-Za-z]([A-Za-z0-9_]*[A-Za-z0-9])?", name):
+        raise CostModelError(
+            f"{name!r} cannot name a C function. Use letters, digits and inner underscores, and no keyword or type."
+        )
     graph, program, printer = schedule.sketch.graph, Program(schedule), Printer()
     prepacked = program.packed if schedule.sketch.target.layout_rewrite == 2 else {}
     definitions, declarations, packers = [], [], []

@@ -1,0 +1,45 @@
+"""Detecting the machine."""
+
+import os
+
+from costmodel import files
+from costmodel.hardware import Hardware
+from costmodel.measure import host_hardware, host_target
+from costmodel.measure.host import detect
+
+
+def xeon(root):
+    cpu = root / "sys/devices/system/cpu"
+    info = "model name\t: Intel(R) Xeon(R) Gold 6338 CPU @ 2.00GHz\ncpu MHz\t: 2000.0\nflags\t: avx avx2 fma avx512f\n"
+    files.write(root / "proc/cpuinfo", info)
+    for n in range(8):
+        files.write(cpu / f"cpu{n}/topology/thread_siblings_list", f"{n % 4},{n % 4 + 4}\n")
+    caches = [(1, "Data", "48K"), (1, "Instruction", "32K"), (2, "Unified", "1280K"), (3, "Unified", "48M")]
+    for n, cache in enumerate(caches):
+        for name, value in zip(["level", "type", "size", "coherency_line_size"], [*cache, 64]):
+            files.write(cpu / f"cpu0/cache/index{n}/{name}", f"{value}\n")
+    return root
+
+
+def test_physical_cores_vectors_and_caches_are_read(tmp_path):
+    assert detect(xeon(tmp_path), "x86_64", list(range(8))) == Hardware(
+        name="intel-xeon-gold-6338-cpu", cores=4, clock_ghz=2.0, vector_bytes=64, vector_registers=32,
+        flops_per_cycle=64, l1_bytes=48 << 10, l2_bytes=1280 << 10, l3_bytes=48 << 20,
+    )  # fmt: skip
+
+
+def test_a_containers_quota_limits_the_cores(tmp_path):
+    for quota, cores in ("150000 100000", 2), ("max 100000", 4):
+        files.write(xeon(tmp_path) / "sys/fs/cgroup/cpu.max", quota)
+        assert detect(tmp_path, "x86_64", list(range(8))).cores == cores
+
+
+def test_other_systems_get_typical_values(tmp_path):
+    found = detect(tmp_path, "arm64", [0, 1, 2])
+    assert (found.name, found.cores, found.vector_bytes, found.l1_bytes) == ("arm64", 3, 16, 32768)
+
+
+def test_the_host_target_describes_this_machine():
+    target, host = host_target(layout_rewrite=2), host_hardware()
+    assert (target.gpu, target.layout_rewrite, target.model) == (False, 2, host.name)
+    assert 1 <= target.limits.cores == host.cores <= os.cpu_count()
