@@ -101,7 +101,7 @@ def evaluate_operation(op: Operation, tensors: Values) -> list[np.ndarray]:
         if op.reducer is None:
             found = _values(op.body, {**tensors, **_grids(box)})
         elif factors:
-            found = [sum(_contract(factors, tensors, box, more) for more in _boxes(op.reduce_axis, sizes))]
+            found = [np.asarray(sum(_contract(factors, tensors, box, more) for more in _boxes(op.reduce_axis, sizes)))]
         else:
             found = _values(op.reducer.identity, {})
             for more in _boxes(op.reduce_axis, sizes):

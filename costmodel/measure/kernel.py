@@ -61,7 +61,7 @@ class Kernel:
             if given.kernel is not self or given.position != position:
                 raise CostModelError("This weight was packed for another kernel or argument. Pack the plain one again.")
             return given
-        array = np.require(checked([self.graph.inputs[position]], [given])[0], requirements="CA")
+        array = np.require(checked([self.graph.inputs[position]], [given])[0], requirements=["C", "A"])
         if position not in self._packers:
             return array
         packed = aligned((self._packers[position].size,), array.dtype)

@@ -33,6 +33,7 @@ def reference(graph: Graph) -> Reference:
 
 
 def _random(graph: Graph, tensor: Tensor, generator: np.random.Generator, signed: bool) -> np.ndarray:
+    values: np.ndarray
     if is_float(tensor.dtype):
         values = generator.random(tensor.shape, np.float64 if tensor.dtype == "float64" else np.float32)
         values = values * 2 - 1 if signed else values + 0.5

@@ -76,7 +76,7 @@ def _innermost(work: Work, width: int) -> tuple[list[Variable | Work], list[Vari
 
     If those do not fill one vector, the spatial loops just outside the reductions join them.
     """
-    outer, free = list(work.steps), []
+    outer, free = list(work.steps), list[Variable]()
     while outer and isinstance(last := outer[-1], Variable) and not last.parallel:
         free.insert(0, last)
         outer.pop()
@@ -185,6 +185,8 @@ def _register_sizes(work: Work, chosen: list[Variable], lane: Variable | None, w
     most = registers // len(work.values) - 2
     if sum(value.size for value in work.values) > _LARGE_EXPRESSION:
         most = min(most, 4)
+    if lane and any(e.stride(lane) is None and not _contiguous(e, lane, width) for e in elements(*work.values)):
+        most = min(most, 2)  # a division for every lane is slow to run and slower to compile
 
     def cycles(counts: Sequence[int]) -> float:
         held = math.prod(counts)
