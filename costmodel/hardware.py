@@ -11,6 +11,10 @@ from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 
 _GPU_KINDS = ("cuda", "rocm", "metal", "opencl", "vulkan", "nvptx")
+_PARAMETERS = (
+    "cores", "clock_ghz", "vector_bytes", "vector_registers", "flops_per_cycle", "cache_line_bytes", "l1_bytes",
+    "l2_bytes", "memory_gb_per_s",
+)  # fmt: skip
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Capacity = Annotated[int, msgspec.Meta(ge=0)]
 Rate = Annotated[float, msgspec.Meta(gt=0)]
@@ -94,10 +98,9 @@ class Hardware(config.Config, frozen=True, kw_only=True):
     """The least work that is worth a core."""
 
     def parameters(self) -> dict[str, float]:
-        """The numbers above by name. Pass such a dict as `hardware` to differentiate a score with respect to them."""
-        return {
-            name: float(value) for name, value in msgspec.structs.asdict(self).items() if isinstance(value, int | float)
-        }
+        """The numbers that the `analytic` features read. Pass such a dict as `hardware` to differentiate by them."""
+        own = ("threads_per_core", "blocks_per_core", "registers_per_core") if self.kind == "gpu" else ("l3_bytes",)
+        return {name: float(getattr(self, name)) for name in (*_PARAMETERS, *own)}
 
 
 def load_hardware(name: "PathLike | Hardware") -> Hardware:

@@ -12,44 +12,94 @@ from costmodel.schedule import scalar
 from costmodel.schedule.tables import FIRST_KNOB, LANES, Tables
 
 _INT_RANGE = 2.0**31 - 256
+Program = Int[Array, "level lane 4"]
+Registers = Float[Array, "register batch"]
 
 
-def run(tables: Tables, knobs: Float[Array, "knob batch"]) -> Float[Array, "register batch"]:
+def run(tables: Tables, knobs: Float[Array, "knob batch"]) -> Registers:
     """Every register's value. Rows of `knobs` past the sketch's own are ignored."""
-    head, levels, batch = len(tables.constants), len(tables.program), knobs.shape[1]
+    head = len(tables.constants)
     given = knobs[: head - FIRST_KNOB]
     given = jnp.pad(given, ((FIRST_KNOB, head - FIRST_KNOB - len(given)), (0, 0)))
     slot = jnp.arange(head)[:, None] - FIRST_KNOB
     is_knob = (slot >= 0) & (slot < tables.sizes[0])
     values = jnp.where(is_knob, given, tables.constants[:, None])
-    if not levels:
+    if not len(tables.program):
         return values
-    integers = jnp.where(is_knob, _nearest(given), tables.wrapped[:, None])
+    integers = jnp.where(is_knob, _nearest(jax.lax.stop_gradient(given)), tables.wrapped[:, None])
+    return _interpret(values, integers, tables.program, tables.sizes[1], tables.sizes[4], tables.sizes[5])
 
-    def level(state: tuple[Array, Array], at: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
-        code, start = at
-        operands = [[file.at[code[:, n]].get(mode="promise_in_bounds") for n in (1, 2, 3)] for file in state]
-        results = _execute(code[:, :1], *operands)
-        real, whole = (jax.lax.dynamic_update_slice_in_dim(file, new, start, 0) for file, new in zip(state, results))
-        return (real, whole), None
 
-    files = [jnp.concatenate([file, jnp.zeros((levels * LANES, batch), file.dtype)]) for file in (values, integers)]
-    starts = tables.sizes[1] + LANES * jnp.arange(levels, dtype=jnp.int32)
-    return jax.lax.scan(level, (files[0], files[1]), (tables.program, starts))[0][0]
+def _rows(file: Array, numbers: Array) -> Array:
+    return file.at[numbers].get(mode="promise_in_bounds")
+
+
+def _with_room(head: Array, program: Program) -> Array:
+    return jnp.pad(head, ((0, len(program) * LANES), (0, 0)))
+
+
+@jax.custom_jvp
+def _interpret(
+    values: Array, integers: Array, program: Program, start: Array, levels: Array, sloped: Array
+) -> Registers:
+    """Results go from register `start` on. Only the first `levels` levels are real, and the first `sloped` have slopes."""
+
+    def level(n: Array, files: tuple[Array, Array]) -> tuple[Array, Array]:
+        code = program[n].T
+        real, whole = jax.lax.optimization_barrier([_rows(file, code[1:]) for file in files])
+        results = jax.lax.optimization_barrier(_execute(code[0, :, None], real, whole))
+        real, whole = (
+            jax.lax.dynamic_update_slice_in_dim(file, new, start + n * LANES, 0) for file, new in zip(files, results)
+        )
+        return real, whole
+
+    return jax.lax.fori_loop(0, levels, level, (_with_room(values, program), _with_room(integers, program)))[0]
+
+
+@_interpret.defjvp
+def _interpret_jvp(primals: tuple, tangents: tuple) -> tuple[Registers, Registers]:
+    """Tangents solve a triangular system. Spelling out its solve and its transpose lets both update one array in place."""
+    _, _, program, start, _, sloped = primals
+    registers = _interpret(*primals)
+
+    def slopes(code: Array) -> Array:
+        return _slopes(code[0, ..., None], _rows(registers, code[1]), _rows(registers, code[2]))
+
+    def forwards(n: Array, file: Array) -> Array:
+        code, at = program[n].T, start + n * LANES
+        new = jax.lax.dynamic_slice_in_dim(file, at, LANES) + (slopes(code) * _rows(file, code[1:])).sum(0)
+        return jax.lax.dynamic_update_slice_in_dim(file, new, at, 0)
+
+    def backwards(back: Array, file: Array) -> Array:
+        n = sloped - 1 - back
+        code, own = program[n].T, jax.lax.dynamic_slice_in_dim(file, start + n * LANES, LANES)
+        return file.at[code[1:]].add(jax.lax.optimization_barrier(slopes(code) * own), mode="promise_in_bounds")
+
+    def system(file: Array) -> Array:
+        code = program.reshape(-1, 4).T
+        return file - jnp.zeros_like(file).at[start + jnp.arange(code.shape[1])].add(
+            (slopes(code) * _rows(file, code[1:])).sum(0)
+        )
+
+    return registers, jax.lax.custom_linear_solve(
+        system,
+        _with_room(tangents[0], program),
+        lambda _, seed: jax.lax.fori_loop(0, sloped, forwards, seed),
+        lambda _, seed: jax.lax.fori_loop(0, sloped, backwards, seed),
+    )
 
 
 def _nearest(x: Array) -> Array:
     return jnp.floor(jnp.clip(x, -_INT_RANGE, _INT_RANGE) + 0.5 * (jnp.abs(x) < 2.0**23)).astype(jnp.int32)
 
 
-def _pick(op: Array, results: dict[int, Array | float], default: Array) -> Array:
+def _pick(op: Array, results: dict[int, Array], default: Array) -> Array:
     for code, result in results.items():
         default = jnp.where(op == code, result, default)
     return default
 
 
-@jax.custom_jvp
-def _execute(op: Int[Array, "lane 1"], real: list[Array], whole: list[Array]) -> tuple[Array, Array]:
+def _execute(op: Int[Array, "lane 1"], real: Array, whole: Array) -> tuple[Array, Array]:
     (a, b, c), (i, j, k) = real, whole
     divisor = jnp.maximum(b, 1.0)
     ratio, unit = a / divisor, jnp.maximum(j, 1)
@@ -61,36 +111,26 @@ def _execute(op: Int[Array, "lane 1"], real: list[Array], whole: list[Array]) ->
     integral = (a == jnp.floor(a)) & (b == jnp.floor(b)) & (c == jnp.floor(c))
     below = jnp.where((large < _INT_RANGE) & (large > 2.0**23), i < j, a < b - 0.5)
     first = jnp.where(op == scalar.MIN, (a < b) | below, a > b)
-    flags = {
+    results = {
+        scalar.FMA: a * b + c,
+        scalar.CEILDIV: jnp.where(ratio > 0, jnp.maximum(ratio, 1), ratio),
         scalar.LESS: below.astype(jnp.float32),
         scalar.DIVIDES: (remainder == 0).astype(jnp.float32),
         scalar.GATE: jnp.clip(a - 1, 0, 1),
     }
-    smooth = {scalar.FMA: a * b + c, scalar.CEILDIV: jnp.where(ratio > 0, jnp.maximum(ratio, 1), ratio)}
-    value = _pick(op, flags | smooth, jnp.where(first, a, b))
+    value = _pick(op, results, jnp.where(first, a, b))
     exact = _pick(op, {scalar.FMA: i * j + k, scalar.CEILDIV: quotient + (remainder > 0)}, jnp.where(first, i, j))
     trusted = integral & (op <= scalar.CEILDIV) & ((op != scalar.CEILDIV) | (divisor < _INT_RANGE))
     fits = trusted & (jnp.abs(value) < _INT_RANGE)
     return jnp.where(fits, exact.astype(jnp.float32), value), jnp.where(trusted, exact, _nearest(value))
 
 
-@_execute.defjvp
-def _execute_jvp(primals: tuple, tangents: tuple) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """The slopes of the unrounded instructions. At a kink they lean towards the tilings that divide."""
-    op, (a, b, _), _ = primals
-    value, whole = _execute(*primals)
-    one, zero, divisor = jnp.ones_like(a), jnp.zeros_like(a), jnp.maximum(b, 1.0)
-    sloped = jnp.where((a <= 0) | (a >= divisor * (1 - 1e-6)), 1 / divisor, 0)
+def _slopes(op: Array, a: Array, b: Array) -> Array:
+    """Of the unrounded instructions, by each of the three operands. At a kink they lean towards the tilings that divide."""
+    zero, divisor = jnp.zeros_like(a), jnp.maximum(b, 1.0)
+    shrink = jnp.where((a <= 0) | (a >= divisor * (1 - 1e-6)), 1 / divisor, 0)
     first = jnp.where(op == scalar.MIN, a < b * (1 - 1e-6), a > b).astype(a.dtype)
     gate = jnp.where(a == 2, 0.5, (a >= 1) & (a < 2))
-    by_a = _pick(
-        op, {scalar.FMA: b, scalar.MIN: first, scalar.MAX: first, scalar.CEILDIV: sloped, scalar.GATE: gate}, zero
-    )
-    by_b = _pick(
-        op,
-        {scalar.FMA: a, scalar.MIN: one - first, scalar.MAX: one - first, scalar.CEILDIV: -sloped * a / divisor},
-        zero,
-    )
-    da, db, dc = tangents[1]
-    slope = by_a * da + by_b * db + jnp.where(op == scalar.FMA, dc, 0)
-    return (value, whole), (slope, jnp.zeros(whole.shape, jax.dtypes.float0))
+    by_a = {scalar.FMA: b, scalar.MIN: first, scalar.MAX: first, scalar.CEILDIV: shrink, scalar.GATE: gate}
+    by_b = {scalar.FMA: a, scalar.MIN: 1 - first, scalar.MAX: 1 - first, scalar.CEILDIV: -shrink * a / divisor}
+    return jnp.stack([_pick(op, by_a, zero), _pick(op, by_b, zero), zero + (op == scalar.FMA)])

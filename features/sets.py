@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from costmodel.config import Config
 from costmodel.errors import CostModelError, suggestion
-from costmodel.features import ansor, loop_block
+from costmodel.features import analytic, ansor, loop_block
 from costmodel.features.nest import Nests
 
 Machine = Mapping[str, ArrayLike]
@@ -72,5 +72,8 @@ SETS = {
         lambda nests, _, options: ansor.extract(nests, options.buffers, options.cache_line),
     ),
     "loop_block": FeatureSet(1, lambda _: loop_block.NAMES, lambda nests, *_: loop_block.extract(nests)),
+    "analytic": FeatureSet(
+        1, lambda _: analytic.NAMES, lambda nests, machine, _: analytic.extract(nests, machine), True
+    ),
     "metaschedule": FeatureSet(1, lambda _: [str(column) for column in range(164)], None),
 }

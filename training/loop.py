@@ -1,32 +1,28 @@
 """The training loop."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
-import optax
 
 from costmodel.errors import CostModelError
 from costmodel.model.model import Design, Model, Weights
 from costmodel.training import metrics
 from costmodel.training.dataset import Dataset
-from costmodel.training.losses import LOSSES
 from costmodel.training.recipe import Recipe, Training
-from costmodel.training.sampling import Batch, Sampler, comparable
+from costmodel.training.sampling import Sampler, comparable
 from costmodel.training.splits import held_out
+from costmodel.training.step import ADAM, Rates
+from costmodel.training.step import step as take_step
 
 Progress = Callable[[int, int, str], None]
 """Told the steps done, the steps planned, and the latest validation result."""
 
-_FROZEN = ("mean", "scale")
 _LEAST_SPREAD = 0.3
 _WARM_UP = 0.05
 _MOST_VALIDATION = 50_000
-_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
 
 
 def fit(
@@ -94,15 +90,17 @@ def _fit_member(
     single = design._replace(network=msgspec.structs.replace(design.network, members=1))
     sampler = Sampler(data.select(~mask), int(data.records["stores"].max()), settings.tasks, settings.records, seed)
     validation = data.select(np.flatnonzero(mask)[:: -(-int(mask.sum() + 1) // _MOST_VALIDATION)])
-    state, best, best_figure, waited = _ADAM.init(weights), weights, -np.inf, 0
+    state, best, best_figure, waited = ADAM.init(weights), weights, -np.inf, 0
     curve: list[dict[str, Any]] = []
     losses, note = [], ""
     for step in range(steps):
         share = min((step + 1) / (_WARM_UP * steps), 1) * (0.51 + 0.49 * np.cos(np.pi * step / steps))
-        knobs = np.float32([rate * share, settings.weight_decay, settings.noise])
-        noise_seed = np.uint32(hash((*seed, step)) % 2**32)
-        weights, state, loss = _step(
-            single, settings.loss, settings.mix_tasks, weights, state, sampler.batch(step), knobs, noise_seed
+        rates = Rates(
+            *np.float32([rate * share, settings.weight_decay, settings.noise, settings.sharpness, settings.calibration])
+        )
+        draw = np.uint32(hash((*seed, step)) % 2**32)
+        weights, state, loss = take_step(
+            single, settings.loss, settings.mix_tasks, weights, state, sampler.batch(step), rates, draw
         )
         losses.append(loss)
         if (step + 1) * settings.checks // steps > step * settings.checks // steps:
@@ -131,31 +129,3 @@ def _validate(design: Design, weights: Weights, data: Dataset) -> float | None:
         Model(design, {name: np.asarray(array)[None] for name, array in weights.items()}), data
     )[:, 0]  # type: ignore[misc]
     return float(np.mean([metrics.pairwise(scores[own], data.records["time"][own]) for own in groups]))
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _step(
-    design: Design,
-    loss: str,
-    mix_tasks: bool,
-    weights: Weights,
-    state: Any,
-    batch: Batch,
-    knobs: jax.Array,
-    seed: jax.Array,
-) -> tuple[Weights, Any, jax.Array]:
-    rate, decay, noise = knobs
-
-    def objective(weights: Weights) -> jax.Array:
-        network = design.member(weights | {name: jax.lax.stop_gradient(weights[name]) for name in _FROZEN})
-        scores = jax.vmap(jax.vmap(lambda rows, mask: network(rows.T, mask)))(batch.rows, batch.stores)
-        lists = (scores, batch.log_times, batch.present)
-        return LOSSES[loss](*(array.reshape(1, -1) if mix_tasks else array for array in lists))
-
-    value, gradient = jax.value_and_grad(objective)(weights)
-    updates, state = _ADAM.update(gradient, state)
-    moved = {
-        name: array - rate * (updates[name] + decay * array * name.endswith("kernel"))
-        for name, array in weights.items()
-    }
-    return moved, state, value

@@ -29,7 +29,11 @@ class Training(Config, frozen=True, kw_only=True):
     learning_rate: Annotated[float, msgspec.Meta(gt=0)] = 2e-3
     weight_decay: Annotated[float, msgspec.Meta(ge=0)] = 0.01
     noise: Annotated[float, msgspec.Meta(ge=0)] = 0.0
-    """Standard deviation of the noise added to the standardised features."""
+    """Standard deviation of the noise added to the standardised features, drawn once for each task of a step."""
+    sharpness: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    """Multiplies the scores inside a rank loss."""
+    calibration: Annotated[float, msgspec.Meta(ge=0)] = 0.1
+    """With "analytic" pooling, the weight of the error in log seconds."""
     mix_tasks: bool = False
     """Rank a step's records as one list, by throughput relative to their task's best, as TenSet does."""
     validation: _Share = 0.1

@@ -8,12 +8,13 @@ from costmodel.training.dataset import Dataset
 
 
 class Batch(NamedTuple):
-    """`[task, record, ...]`. Log times are relative to the task's best."""
+    """`[task, record, ...]`. Log times are relative to the task's best, which `log_best` gives in seconds."""
 
     rows: np.ndarray
     stores: np.ndarray
     log_times: np.ndarray
     present: np.ndarray
+    log_best: np.ndarray
 
 
 def comparable(data: Dataset) -> list[np.ndarray]:
@@ -39,7 +40,6 @@ class Sampler:
         for row, group in enumerate(chosen):
             some = random.choice(self.groups[group], min(self.records, len(self.groups[group])), replace=False)
             which[row], present[row, : len(some)] = np.resize(some, self.records), True
-        relative = self.data.records["time"][which] / np.array([self.best[group] for group in chosen])[:, None]
-        return Batch(
-            *self.data.padded(which[share], self.stores), np.log(relative[share]).astype(np.float32), present[share]
-        )
+        best = np.log([self.best[group] for group in chosen])[share, None].astype(np.float32)
+        relative = np.log(self.data.records["time"][which[share]]).astype(np.float32) - best
+        return Batch(*self.data.padded(which[share], self.stores), relative, present[share], best)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Paths = PathLike | Iterable[PathLike] | None
 _LOG_SUFFIXES = (".json", ".log", ".jsonl")
+_TVM_WORKLOADS, _TVM_RECORDS = "database_workload.json", "database_tuning_record.json"
 
 
 class Reading(TypedDict, total=False):
@@ -51,6 +52,7 @@ def find_logs(logs: Paths, lists: Paths = None) -> list[str]:
                 f"{path}: holds no .json or .log files, plain or compressed. Give a folder of Ansor logs."
             )
         for each in inside:
+            each = each.with_name(_TVM_RECORDS) if each.name == _TVM_WORKLOADS else each
             found.setdefault(each.resolve(), str(each))
     if not found:
         raise CostModelError("No logs were given. Name log files or folders, or a file that lists them with --list.")
@@ -60,7 +62,8 @@ def find_logs(logs: Paths, lists: Paths = None) -> list[str]:
 def _is_log(path: Path, root: Path) -> bool:
     name = path.name.lower().removesuffix(".gz").removesuffix(".xz")
     hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
-    return name.endswith(_LOG_SUFFIXES) and not hidden and path.is_file()
+    diary = path.parent.name == "logs" and (path.parent.parent / _TVM_WORKLOADS).exists()  # MetaSchedule's messages
+    return name.endswith(_LOG_SUFFIXES) and not hidden and not diary and path.is_file()
 
 
 def _read_list(path: Path) -> Iterator[Path]:
@@ -89,15 +92,29 @@ class Sources:
         hardware = reading.get("hardware")
         self.hardware = None if hardware is None else load_hardware(hardware)
         self.definitions = Definitions(listed(reading.get("tasks")), listed(reading.get("workloads")))
-        self._lowered: Iterator[Lowered] = lower_logs(self.paths, self.definitions)
+        self.work_folders = [Path(path).parent for path in self.paths if Path(path).name == _TVM_RECORDS]
+        if 0 < len(self.work_folders) < len(self.paths):
+            other = next(path for path in self.paths if Path(path).name != _TVM_RECORDS)
+            raise CostModelError(
+                f"{self.work_folders[0]} is a MetaSchedule work folder, and {other} is not part of one. Their features "
+                f"differ, so give only Ansor logs, or only work folders or their {_TVM_RECORDS}."
+            )
+        self._lowered: Iterator[Lowered] = lower_logs([] if self.work_folders else self.paths, self.definitions)
 
     def stream(self, features: "Features") -> Iterator["Dataset"]:
-        """A data set for each log, in order. It can be read once."""
+        """A data set for each log, in order. It can be read once. Work folders have TVM's features, not these."""
         from costmodel.api.progress import progress
         from costmodel.training.featurizing import Featurizer
 
         same_machine, strict = self.reading.get("same_machine", False), self.reading.get("strict", False)
         with progress("featurising") as report:
+            if self.work_folders:
+                from costmodel.tvm.datasets import read_work_folder
+
+                for done, folder in enumerate(self.work_folders, 1):
+                    yield read_work_folder(folder, same_machine, strict)
+                    report(done, len(self.work_folders), "work folders")
+                return
             for done, data in enumerate(
                 Featurizer(features, self.hardware, same_machine, strict).logs(self._lowered), 1
             ):

@@ -5,25 +5,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.schedule.scalar import KNOB, Symbol, Tape, Value
+from costmodel.schedule.scalar import DIVIDES, KNOB, LESS, Symbol, Tape, Value
 from costmodel.schedule.tables import LANES
 
 _LARGEST = 2**100  # keeps products of constants finite in float32
 
 
 class Program(NamedTuple):
-    """`registers` says where each value asked for ends up."""
+    """`registers` says where each value asked for ends up. No result after `sloped_levels` has a gradient."""
 
     constants: np.ndarray
     wrapped: np.ndarray
     levels: np.ndarray
     registers: np.ndarray
+    sloped_levels: int
 
 
 def assemble(tape: Tape, wanted: list[Value]) -> Program:
     """The instructions that `wanted` needs, and no others."""
     distinct = dict.fromkeys(wanted)
-    levels = _levels(tape, [value for value in distinct if isinstance(value, Symbol)]) if tape.symbols else []
+    sloped = _sloped(tape)
+    levels = _levels(tape, [value for value in distinct if isinstance(value, Symbol)], sloped) if tape.symbols else []
     operands = [arg for level in levels for symbol in level for arg in symbol.args]
     head = dict.fromkeys([0, 1, *tape.knobs, *(value for value in (*distinct, *operands) if isinstance(value, int))])
     register: dict[Value, int] = {value: n for n, value in enumerate(head)}
@@ -37,16 +39,27 @@ def assemble(tape: Tape, wanted: list[Value]) -> Program:
         np.array([number & 0xFFFFFFFF for number in numbers], np.uint32).view(np.int32),
         code,
         np.fromiter(map(register.__getitem__, wanted), np.int32, len(wanted)),
+        max((n for n, level in enumerate(levels, 1) if any(sloped[symbol.number] for symbol in level)), default=0),
     )
 
 
-def _levels(tape: Tape, wanted: list[Symbol]) -> list[list[Symbol]]:
-    """List scheduling: of the instructions that are ready, those with the longest chain of dependants go first."""
+def _sloped(tape: Tape) -> list[bool]:
+    """Which symbols depend on a knob other than through a flag that jumps."""
+    sloped: list[bool] = []
+    for symbol in tape.symbols:
+        inherited = any(isinstance(arg, Symbol) and sloped[arg.number] for arg in symbol.args)
+        sloped.append(symbol.op == KNOB or (inherited and symbol.op not in (LESS, DIVIDES)))
+    return sloped
+
+
+def _levels(tape: Tape, wanted: list[Symbol], sloped: list[bool]) -> list[list[Symbol]]:
+    """List scheduling. Of the instructions that are ready, those that a gradient needs go first, so that its pass is
+    short; then those with the longest chain of dependants."""
     height = [0] * len(tape.symbols)
     waiting = [0] * len(tape.symbols)
     users: list[list[int]] = [[] for _ in tape.symbols]
     for symbol in wanted:
-        height[symbol.number] = 1
+        height[symbol.number] = 1 + len(height) * sloped[symbol.number]
     ready = []
     for symbol in reversed(tape.symbols):
         n = symbol.number

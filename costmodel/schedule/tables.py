@@ -19,7 +19,7 @@ class Tables(NamedTuple):
     register numbers. The other static fields' columns are named by the tuples below.
     """
 
-    sizes: Any  # [4] knobs, registers before the program's results, 1 for a GPU, 1 for NVIDIA's
+    sizes: Any  # [6] knobs, registers before the results, is a GPU, is NVIDIA's, real levels, levels with slopes
     constants: Any  # [H] float32
     wrapped: Any  # [H] the same modulo 2^32, which keeps integers exact past float32's 2^24
     program: Any  # [levels, LANES, 4] instruction and three operands
@@ -29,6 +29,10 @@ class Tables(NamedTuple):
     span: Any  # reg [L, S, B, D] range of an index while this loop and those inside it run
     uses: Any  # reg [L, S, B] flag: this loop indexes the buffer
     stride: Any  # reg [L, S, B] in elements, as TVM estimates it
+    reach: Any  # reg [L, S, B] how many different elements this loop leads to
+    step: Any  # reg [L, S, B] the true least distance between two of them, in the allocated layout
+    warp: Any  # reg [S, B, D] range of an index over one warp and its vector lanes
+    lanes: Any  # reg [S, B] different elements that one warp asks for at once
     shape: Any  # reg [S, B, D] of the whole tensor; 0 past its last dimension
     allocated: Any  # reg [S, B, D] of the region that is held in memory
     counts: Any  # reg [S, counts.COUNTS]
@@ -42,7 +46,7 @@ class Tables(NamedTuple):
 
 LOOP = ("kind", "reduce")
 STORE = ("real", "outer_loops", "init_loops", "visible_loops", "visible_buffers", "first_output", "temporary")
-BUFFER = ("bytes", "read", "scope", "accesses", "packed")
+BUFFER = ("bytes", "read", "scope", "packed")
 FACTS = (
     "auto_unroll", "scalarised",
     "threads", "shared_bytes", "local_bytes", "vector_bytes", "virtual_threads", "thread_mismatch",
@@ -83,11 +87,11 @@ class Bucket(NamedTuple):
 
 
 _AXES = {
-    "constants": "H", "wrapped": "H", "program": "P", "extent": "LS", "span": "LSBD", "uses": "LSB", "stride": "LSB",
+    "constants": "H", "wrapped": "H", "program": "P", "extent": "LS", "span": "LSBD", "uses": "LSB", "stride": "LSB", "reach": "LSB", "step": "LSB", "warp": "SBD", "lanes": "SB",
     "shape": "SBD", "allocated": "SBD", "counts": "S", "facts": "S", "loop": "LS", "store": "S", "buffer": "SB",
     "before": "LSS", "partner": "SBQ",
 }  # fmt: skip
-_PAD_WITH_ONE = ("extent", "span", "allocated")
+PAD_WITH_ONE = ("extent", "span", "allocated", "reach", "warp", "lanes")
 
 
 def bucket_of(tables: Tables) -> Bucket:
@@ -142,5 +146,5 @@ def _blank(like: Tables, bucket: Bucket, count: int) -> Tables:
     for name, array in zip(Tables._fields, like):
         axes = _AXES.get(name, "")
         shape = (count, *(size[axis] for axis in axes), *array.shape[len(axes) :])
-        arrays.append(np.full(shape, name in _PAD_WITH_ONE, array.dtype))
+        arrays.append(np.full(shape, name in PAD_WITH_ONE, array.dtype))
     return Tables(*arrays)

@@ -1,0 +1,92 @@
+"""The `analytic` set: what sets a kernel's time and TVM's columns cannot see. Every column is `log2(1 + x)`."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from costmodel.features import physics_cpu, physics_gpu
+from costmodel.features.nest import LARGEST, Nests, slog
+from costmodel.features.physics import Body, power
+
+_LOOPS = ("inner0", "inner1", "inner2", "rolled0", "rolled1")
+_COMMON = (
+    "gpu", "clock_ghz", "iterations", "flops", "multiply_adds", "element_bytes", "integer", "reduction", "guards", "branches",
+    "scalarised", "recomputation", "allocated_bytes", "outer_iterations", "unrolled", "unrolled_reduction", "vector_depth",
+    "parallel_depth", "written_in_body", "read_in_body", "written_hoisted", "read_hoisted", "packed",
+    *(f"{loop}.{name}" for loop in _LOOPS for name in ("extent", "reduces", "writes", "reads")),
+)  # fmt: skip
+_MACHINE = (
+    "tasks", "core_use", "lanes", "lane_use", "lane_remainder", "vectorised", "automatic", "written_stride", "read_stride",
+    "contiguous_reads", "strided_reads", "broadcast_reads", "registers", "accumulators", "spilled", "code", "l1_traffic",
+    "l2_traffic", "l3_traffic", "threads", "virtual_threads", "shared_bytes", "resident_blocks", "occupancy", "waves",
+    "tail_use", "written_sectors", "read_sectors", "read_lanes", "conflicts", "runs", "barriers",
+)  # fmt: skip
+WORK = {
+    "cpu": (
+        "vector_arithmetic", "automatic_arithmetic", "scalar_arithmetic", "dependency", "division", "math_call", "load",
+        "gather", "store", "scatter", "spill", "branch", "index", "loop", "l2", "l3", "memory", "launch", "allocation", "packing",
+    ),
+    "gpu": (
+        "arithmetic", "math_call", "dependency", "shared_load", "shared_store", "bank_conflict", "global_request", "l2_read",
+        "l2_write", "memory", "memory_latency", "spill", "indexed_local", "branch", "index", "loop", "barrier", "block", "launch",
+    ),
+}  # fmt: skip
+"""The kinds of work that the analytic model prices."""
+
+_WORK_COLUMNS = [f"{kind}.{name}" for kind, names in WORK.items() for name in names]
+NAMES = (*_COMMON, *_MACHINE, *_WORK_COLUMNS)
+
+
+def extract(nests: Nests, machine: Mapping[str, ArrayLike]) -> Float[Array, "column S N"]:
+    """Columns that belong to the other kind of machine are 0."""
+    gpu = "threads_per_core" in machine
+    body = Body(nests, machine["cache_line_bytes"])
+    quantities, work = (physics_gpu if gpu else physics_cpu).describe(body, machine)
+    found = _common(body) | quantities | {f"{'gpu' if gpu else 'cpu'}.{name}": value for name, value in work.items()}
+    found |= {"gpu": gpu, "clock_ghz": machine["clock_ghz"]}
+    columns = [
+        jnp.broadcast_to(jnp.asarray(found.get(name, 0.0), jnp.float32), body.iterations.shape) for name in NAMES
+    ]
+    return slog(jnp.clip(jnp.stack(columns), 0.0, LARGEST))
+
+
+def _common(body: Body) -> dict[str, ArrayLike]:
+    nests = body.nests
+    read = ~body.written & body.real
+    adds, multiplies = nests.count("float_add"), nests.count("float_mul")
+    outer = power(body.total(nests.level < nests.store["outer_loops"]))
+    size = jnp.maximum(nests.read(nests.tables.shape[:, 0]), 1.0).prod(1)
+    distinct, hoisted = power(body.log_distinct), power(body.log_hoisted)
+    found = {
+        "iterations": body.iterations,
+        "flops": body.iterations
+        * (adds + multiplies + nests.count("float_div", "float_cmp", "float_minmax", "float_call")),
+        "multiply_adds": jnp.minimum(adds, multiplies),
+        "element_bytes": nests.element.max(1),
+        "integer": (body.loads[:, 0] > 0) & (adds + nests.count("float_minmax", "float_cmp") == 0),
+        "reduction": body.loads[:, 0] > 0,
+        "guards": nests.count("guard_cmp", "reduce_guard_cmp"),
+        "branches": nests.count("float_branch", "int_branch") * nests.count("int_cmp"),
+        "scalarised": nests.fact("scalarised"),
+        "recomputation": outer * nests.allocated[:, 0] / size,
+        "allocated_bytes": nests.allocated[:, 0] * nests.element[:, 0] * nests.store["temporary"],
+        "outer_iterations": outer,
+        "unrolled": power(body.log_unrolled),
+        "unrolled_reduction": power(body.total(body.unrolled * body.reduces)),
+        "vector_depth": (body.vector * body.exists * body.loops_inside).sum(0),
+        "parallel_depth": (body.spread * body.exists * body.loops_inside).max(0),
+        "written_in_body": distinct[:, 0],
+        "read_in_body": (distinct * read).sum(1),
+        "written_hoisted": hoisted[:, 0],
+        "read_hoisted": (hoisted * read).max(1),
+        "packed": (nests.buffer["packed"] > 0).sum(1),
+    }
+    writes, reads = body.uses[:, :, 0], (body.uses * read).sum(2)
+    traits = jnp.stack([body.extent - 1, body.reduces + 0 * writes, writes, reads], 1)
+    for loop in _LOOPS:
+        weight = body.nth(body.serial * 1.0 if loop.startswith("inner") else body.rolled, int(loop[-1]))
+        found |= zip(
+            (f"{loop}.{name}" for name in ("extent", "reduces", "writes", "reads")), (weight[:, None] * traits).sum(0)
+        )
+    return found

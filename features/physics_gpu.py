@@ -1,0 +1,128 @@
+"""A store on a GPU: occupancy, waves, coalescing, shared memory and registers."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from costmodel.features.physics import Body, chunks, inner_sum, power, step
+from costmodel.schedule.steps import BLOCKS, THREADS
+from costmodel.schedule.walks import WARP
+
+_BANKS = 32
+_BASE_REGISTERS = 24.0
+
+
+def _whole(x: Array) -> Array:
+    """Rounded down, to at least 1, with the unrounded slope."""
+    x = jnp.maximum(x, 1.0)
+    return x + jax.lax.stop_gradient(jnp.floor(x * (1 + 1e-5)) - x)
+
+
+def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Quantities that describe each store, and its work by kind, counted for the busiest multiprocessor."""
+    nests, cores, warp = body.nests, machine["cores"], machine["vector_bytes"] / 4
+    threads, shared = jnp.maximum(nests.fact("threads"), 1.0), nests.fact("shared_bytes")
+    blocks, warps = power(body.total(nests.is_kind(*BLOCKS))), chunks(threads, warp)
+    scope = body.scope
+
+    distinct = power(body.log_distinct) * body.real
+    virtual = power(body.total(body.virtual))
+    tile = jnp.maximum(nests.fact("local_bytes") / 4, 1.0)
+    wanted = _BASE_REGISTERS + tile + 2 * jnp.sqrt(tile)
+    registers = jnp.minimum(
+        wanted, jnp.minimum(machine["vector_registers"], machine["registers_per_core"] / (warps * warp))
+    )
+    spilled = 1 - registers / wanted
+    room = jnp.minimum(
+        jnp.minimum(machine["threads_per_core"] / (warps * warp), machine["blocks_per_core"]),
+        jnp.minimum(
+            machine["l1_bytes"] / jnp.maximum(shared, 1.0), machine["registers_per_core"] / (registers * warps * warp)
+        ),
+    )
+    resident = _whole(room)
+    queue = chunks(blocks, cores)
+    waves = blocks / (cores * resident)
+    active = jnp.minimum(resident, queue) * warps
+    share = queue / blocks * warps / threads  # of all iterations, the warp instructions of the busiest multiprocessor
+    iterations = body.iterations * share
+
+    # One warp's request to each buffer.
+    lanes = nests.read(nests.tables.lanes)
+    log_vector = body.reached(body.vector)
+    sectors = body.lines(nests.tables.warp, jnp.log2(lanes) + log_vector)
+    thread = nests.is_kind(*THREADS)
+    last = thread * step(1 - inner_sum(thread * 1.0))
+    stride = jnp.minimum((last[:, :, None] * body.steps).sum(0), 1e9) * step(lanes - 1)
+    rounded = jnp.round(jax.lax.stop_gradient(stride)).astype(jnp.int32)
+    conflicts = jnp.maximum(jnp.minimum(rounded & -rounded, _BANKS) * lanes / WARP, 1.0)
+    run = 1 + (body.unrolled[:, :, None] * step(2 - body.steps) * (power(body.log_reach) - 1)).max(0)
+
+    fetched = power(-body.log_hoisted - log_vector)
+    requests = distinct * fetched * (body.bodies * share)[:, None] * jnp.where(body.written, 1.0, body.loads)
+    reads, outside = requests * ~body.written, requests * scope["global"]
+    flops = nests.count("float_add", "float_mul", "float_cmp", "float_minmax", "select")
+    arithmetic = jnp.maximum(
+        flops - jnp.minimum(nests.count("float_add"), nests.count("float_mul")), body.loads[:, 0] > 0
+    )
+    issue = iterations * arithmetic * 2 * warp / machine["flops_per_cycle"]
+    fetches = power(body.total((nests.level < nests.store["outer_loops"]) & body.serial)) * scope["shared"][:, 0]
+    held = nests.allocated * nests.element * scope["global"]
+    asked = (outside * sectors).sum(1) * machine["cache_line_bytes"] * cores
+    once = jnp.minimum(held, body.footprints[0]).sum(1)
+    missed = once + jnp.maximum(asked - once, 0.0) * step(1 - machine["l2_bytes"] / (1 + once)) * 0.25
+    lane_free = power(-body.log_lanes)
+    trips = body.rolled * body.exists * power(body.log_iterations - inner_sum(body.log_extent)) * share
+    rolled_tile = step(body.reached(body.rolled) * scope["local"]).sum(1)
+    work = {
+        "arithmetic": issue * nests.element.max(1).clip(min=4) / 4,
+        "math_call": iterations * nests.count("float_call", "float_div"),
+        "dependency": (issue + (reads * scope["shared"]).sum(1)) / (active * jnp.sqrt(distinct[:, 0] + 1e-3)),
+        "shared_load": (reads * scope["shared"] / jnp.sqrt(jnp.minimum(run, 4.0))).sum(1),
+        "shared_store": (requests * scope["shared"])[:, 0],
+        "bank_conflict": (requests * scope["shared"] * (conflicts - 1)).sum(1),
+        "global_request": outside.sum(1),
+        "l2_read": (outside * sectors * ~body.written).sum(1),
+        "l2_write": (outside * sectors)[:, 0],
+        "memory": missed * machine["clock_ghz"] / machine["memory_gb_per_s"],
+        "memory_latency": outside.sum(1) / (active * jnp.sqrt(power(body.log_unrolled))),
+        "spill": iterations * spilled * scope["local"].any(1),
+        "indexed_local": iterations * rolled_tile * step(jnp.log2(tile) - 3),
+        "branch": iterations * lane_free * nests.count("float_branch", "int_branch", "guard_cmp", "reduce_guard_cmp"),
+        "index": iterations * nests.count("int_div") * (scope["global"] & body.real).any(1),
+        "loop": trips.sum(0),
+        "barrier": fetches * queue * warps / jnp.minimum(resident, queue),
+        "block": queue * (nests.store["outer_loops"] == 0),
+        "launch": 1.0 * (nests.store["outer_loops"] == 0) + 0 * queue,
+    }
+    read = ~body.written & body.real
+    quantities = {
+        "tasks": blocks,
+        "core_use": 8 * blocks / (queue * cores),
+        "lanes": power(body.log_lanes),
+        "lane_use": 8 * threads / (warps * warp),
+        "vectorised": step(body.log_lanes),
+        "written_stride": stride[:, 0],
+        "read_stride": (stride * read).max(1),
+        "registers": registers,
+        "accumulators": tile,
+        "spilled": 8 * spilled,
+        "code": power(body.log_unrolled) * (arithmetic + 1),
+        "l2_traffic": 16 * asked / body.iterations,
+        "l3_traffic": 16 * missed / body.iterations,
+        "threads": threads,
+        "virtual_threads": virtual,
+        "shared_bytes": shared,
+        "resident_blocks": resident,
+        "occupancy": 16 * active * warp / machine["threads_per_core"],
+        "waves": waves,
+        "tail_use": 8 * jnp.minimum(waves / chunks(blocks, cores * resident), 1.0),
+        "written_sectors": sectors[:, 0],
+        "read_sectors": (sectors * read).sum(1),
+        "read_lanes": (lanes * read).sum(1),
+        "conflicts": (conflicts * scope["shared"] * body.real).sum(1),
+        "runs": (jnp.minimum(run, 8.0) * read).sum(1),
+        "barriers": fetches,
+    }
+    return quantities, work
