@@ -30,7 +30,7 @@ from costmodel.search.journal import Journal, claimed
 from costmodel.search.objective import Objective
 from costmodel.search.rules import Rule
 from costmodel.search.space import Space
-from costmodel.search.tuner import Progress, Tuner
+from costmodel.search.tuner import BATCH, Progress, Tuner
 
 LOG = "records.json"
 
@@ -141,7 +141,8 @@ def tune(
         for task in progress:
             task.resume(journal.records)
         spaces = [task.space for task in progress]
-        objective = Objective(starter, machine, spaces, constraints, method in methods.DESCENDING)
+        rounds = max(math.ceil(trials / BATCH), len(spaces))
+        objective = Objective(starter, machine, spaces, constraints, method in methods.DESCENDING, rounds * evaluations)
         tuner = Tuner(progress, objective, search, evaluations, seed)
         if others := len(journal.records) - tuner.trials:
             log.warning(

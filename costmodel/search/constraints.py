@@ -10,12 +10,12 @@ from jaxtyping import Array, Bool, Float
 
 from costmodel.hardware import Hardware
 from costmodel.schedule.sketch import Sketch
-from costmodel.search.knobs import Knobs, Places
+from costmodel.search.knobs import Knobs
 
 Constraint = Callable[[Sketch], Callable[[Float[Array, " knob"]], Any]]
 """From a sketch to a JAX function of one row of its knobs. That gives a margin or several; 0 or more is allowed."""
 
-_CHUNK = 32
+_CHUNK, _SLACK = 32, 1e-3
 
 
 class Margins:
@@ -39,17 +39,15 @@ class Margins:
             self.names += [label] if count == 1 else [f"margin {n} of {label}" for n in range(count)]
 
     def hold(self, knobs: Knobs) -> Bool[np.ndarray, " N"]:
-        return (self._linear(knobs)[0] >= 0).all(1)
+        return self._linear(knobs)[0].min(1, initial=0) >= 0
 
-    def planes(
-        self, knobs: Knobs, places: Places
-    ) -> tuple[Float[np.ndarray, "N margin"], Float[np.ndarray, "N margin K"]]:
-        """The margins' tangents at each row, as `offset + slope @ places`, scaled to change by about 1 a step."""
-        values, slope = (np.nan_to_num(array, posinf=0, neginf=0) for array in self._linear(knobs))
-        slope = slope * (np.maximum(knobs, 1) * np.log(2))[:, None]
-        scale = np.maximum(np.abs(slope).max(-1, initial=0), 1e-9)
-        slope /= scale[..., None]
-        return np.clip(values / scale, -100, 100) - np.einsum("nmk,nk->nm", slope, places), slope
+    def planes(self, knobs: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The margins' tangents at one row, as `offset + slope @ places`, scaled to change by about 1 a step."""
+        values, slope = (np.nan_to_num(array[0], posinf=0, neginf=0) for array in self._linear(knobs[None]))
+        slope = slope * np.maximum(knobs, 1) * np.log(2)
+        scale = np.maximum(np.abs(slope).max(1, initial=0), 1e-9)
+        slope /= scale[:, None]
+        return np.clip(values / scale, -100, 100) - slope @ places + _SLACK, slope
 
     def explain(self, knobs: Knobs) -> str:
         values = np.nan_to_num(self._linear(knobs)[0], nan=-np.inf)

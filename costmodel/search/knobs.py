@@ -50,7 +50,7 @@ class Domain:
 
     def fits(self, knobs: Knobs) -> Bool[np.ndarray, " count"]:
         """Which rows keep within the target's limits."""
-        return ~self.usage.broken(knobs).any(1)
+        return self.usage.broken(knobs).sum(1) == 0
 
 
 def domain_of(sketch: Sketch) -> Domain:
@@ -70,7 +70,8 @@ def _lattice(groups: tuple[Group, ...], knobs: int) -> Lattice:
 def _splits(sketch: Sketch) -> list[Group]:
     state, target = sketch.state, sketch.target
     column = {symbol: n for n, symbol in enumerate(state.tape.knobs)}
-    relations = [r for stage in state.stages for owner in (stage, *stage.factorings) for r in owner.relations]
+    relations = [relation for stage in state.stages for relation in stage.relations]
+    relations += [relation for stage in state.stages for each in stage.factorings for relation in each.relations]
     groups = []
     for source in state.lengths.values():
         opened = [length for length in source if isinstance(length, Symbol)]

@@ -56,7 +56,7 @@ class Lattice(NamedTuple):
         level, group = np.divmod(self.slot, len(self.start))
         slot = grown(level * groups + group, (knobs,), groups - 1).astype(np.int32)
         rest = grown(self.left, (states,)), grown(self.start, (groups,)), grown(self.columns, (groups, levels))
-        return Lattice(*tables, *rest, slot)
+        return Lattice._make([*tables, *rest, slot])
 
     def walk(self, count: int, prefer: Callable[[int, Any], Any], xp: Any = np) -> tuple[Any, Any]:
         """Values and places `[count, K]`, taking at each level the option that `prefer(level, states)` rates best."""

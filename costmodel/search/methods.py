@@ -20,7 +20,7 @@ from costmodel.search.space import Given, Space
 Method = Callable[[Pool], None]
 DEFAULT = "gradient"
 DESCENDING = ("gradient", "hybrid")
-EVALUATIONS = 2048
+EVALUATIONS = 1024
 
 
 def hybrid_search(pool: Pool) -> None:
@@ -68,7 +68,7 @@ def find_schedules(
     else:
         space = Given([what] if isinstance(what, Sketch) else what)
     search = method_named(method)
-    objective = Objective(model, hardware, [space], constraints, method in DESCENDING)
+    objective = Objective(model, hardware, [space], constraints, method in DESCENDING, evaluations)
     search(pool := Pool(space, objective, evaluations, np.random.default_rng(seed)))
     if not pool.best(1):
         raise pool.failure()

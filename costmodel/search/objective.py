@@ -1,12 +1,12 @@
 """A model's score under constraints, arranged so that XLA compiles once for all the sketches of a search."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import jax
-import msgspec
 import numpy as np
 
 from costmodel.features import extract
@@ -15,7 +15,19 @@ from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.schedule.tables import Tables, bucket_of, covering, pad, stack
 from costmodel.search.constraints import Constraint, Margins
-from costmodel.search.descent import STARTS, STEPS, Assessed, Planes, assess, compiled, descend
+from costmodel.search.descent import (
+    MOVES,
+    REMEMBERED,
+    STARTS,
+    STEPS,
+    Assessed,
+    Plan,
+    Planes,
+    assess,
+    compiled,
+    descend,
+    fingerprint,
+)
 from costmodel.search.knobs import Knobs, domain_of
 from costmodel.search.lattice import Lattice
 from costmodel.search.space import Space
@@ -23,8 +35,9 @@ from costmodel.training.dataset import Dataset, TaskId
 from costmodel.training.loop import fit
 from costmodel.training.recipe import Recipe, Training
 
+_BRIEF = 1024
 _FINE_TUNING = Training(
-    min_steps=60, epochs=8, max_steps=300, validation=0, checks=1, learning_rate=1e-3, fine_tune_rate=1
+    tasks=4, min_steps=60, epochs=8, max_steps=300, validation=0, checks=1, learning_rate=1e-3, fine_tune_rate=1
 )
 
 
@@ -32,6 +45,7 @@ class Objective:
     """The padded sizes are fixed at the start, from the spaces' typical sketches.
 
     If it `descends`, plain scoring borrows the descent's program, since a second one would take seconds to compile.
+    `evaluations` is about how many will be made.
     """
 
     def __init__(
@@ -41,11 +55,13 @@ class Objective:
         spaces: Sequence[Space],
         constraints: Sequence[Constraint] = (),
         descends: bool = True,
+        evaluations: float = math.inf,
     ) -> None:
         for space in spaces:
             check_kind(hardware, space.target)
         self.model = self._start = model
         self.hardware, self.descends = hardware, descends
+        self.brief = evaluations < _BRIEF
         self._rows: dict[Schedule, np.ndarray] = {}
         self.margins = lru_cache(maxsize=256)(lambda sketch: Margins(sketch, hardware, constraints))
         typical = [sketch for space in spaces for sketch in space.typical]
@@ -69,21 +85,32 @@ class Objective:
         scores = np.concatenate([np.where(part.valid, part.score, -np.inf) for part in parts])[: len(knobs)]
         return np.where(self.margins(sketch).hold(knobs), scores, -np.inf)
 
-    def descend(self, sketch: Sketch, starts: Knobs, luck: np.ndarray) -> tuple[Knobs, np.ndarray]:
-        """Every row that a descent from `starts` visits, with its score. `luck` is `[step, start, knob]`."""
-        places, margins, (count, size) = domain_of(sketch).places(starts), self.margins(sketch), starts.shape
-        trail, _ = self._descend(sketch, starts, margins.planes(starts, places), np.r_[places[None], luck])
-        found, scores, valid = (np.asarray(array)[: len(luck) + 1, :count] for array in trail)
-        knobs = found[..., :size].reshape(-1, size).astype(np.int64)
-        return knobs, np.where(valid.ravel() & margins.hold(knobs), scores.ravel(), -np.inf)
+    def descend(
+        self, sketch: Sketch, starts: Knobs, moves: np.ndarray, ranks: np.ndarray, known: Knobs
+    ) -> tuple[Knobs, np.ndarray]:
+        """The starts and each row that a descent visits, with their scores. See `Plan`; `known` rows are avoided."""
+        places, margins = domain_of(sketch).places(starts), self.margins(sketch)
+        plan = self._plan(starts)._replace(
+            places=_filled(places, (STARTS, self.width)),
+            steps=np.int32(1 + len(moves)),
+            moves=np.roll(_filled(moves, (STEPS, STARTS, MOVES, self.width)), 1, 0),
+            ranks=np.roll(_filled(ranks, (STEPS, STARTS)), 1, 0).astype(np.int32),
+            visited=np.resize(fingerprint(np.r_[starts, known]), REMEMBERED),
+        )
+        trail, _ = self._run(sketch, margins.planes(starts[0], places[0]), plan)
+        real = np.r_[: len(starts), STARTS : STARTS * (1 + len(moves))]
+        found, scores, valid = (np.concatenate(np.asarray(array))[real] for array in trail)
+        knobs = found[:, : starts.shape[1]].astype(np.int64)
+        return knobs, np.where(valid & margins.hold(knobs), scores, -np.inf)
 
     def learn(self, groups: Sequence[tuple[Sequence[Schedule], np.ndarray]]) -> None:
         """Replace the model by the starting one, fine-tuned on each task's schedules and times."""
-        matrices = [self._features(schedule) for schedules, _ in groups for schedule in schedules]
+        every = [schedule for schedules, _ in groups for schedule in schedules]
+        self._featurise(dict.fromkeys(schedule for schedule in every if schedule not in self._rows))
+        matrices = [self._rows[schedule] for schedule in every]
         tasks = [TaskId(str(n), "", "") for n, (schedules, _) in enumerate(groups) for _ in schedules]
         data = Dataset.of(self.model.features, matrices, np.concatenate([times for _, times in groups]).tolist(), tasks)
-        settings = msgspec.structs.replace(_FINE_TUNING, tasks=1 if len(groups) == 1 else 4)
-        self.model = replace(fit(data, Recipe(training=settings), init=self._start), hardware=self.hardware)
+        self.model = replace(fit(data, Recipe(training=_FINE_TUNING), init=self._start), hardware=self.hardware)
 
     def explain(self, sketch: Sketch, knobs: Knobs) -> str:
         """Which limit rules these rows out."""
@@ -95,32 +122,34 @@ class Objective:
 
     def _assess(self, sketch: Sketch, knobs: Knobs) -> Assessed:
         if not self.descends:
-            return compiled(assess)(*self._arguments(sketch)[:-1], _filled(knobs, (STARTS, self.width), 1))[0]
-        trail, columns = self._descend(sketch, knobs, (np.zeros((0, 0)), np.zeros((0, 0, 0))), np.zeros((1, 0, 0)))
+            return compiled(assess, self.brief)(*self._arguments(sketch)[:-1], _filled(knobs, (STARTS, self.width), 1))[
+                0
+            ]
+        trail, columns = self._run(sketch, (np.zeros(0), np.zeros((0, 0))), self._plan(knobs))
         return Assessed(np.asarray(trail.score)[0], np.asarray(trail.valid)[0], columns)  # type: ignore[arg-type]
 
-    def _descend(self, sketch: Sketch, starts: Knobs, planes: tuple[np.ndarray, np.ndarray], luck: np.ndarray) -> Any:
-        shape = (STARTS, _up(len(self.margins(sketch).names), 16), self.width)
-        return compiled(descend)(
-            *self._arguments(sketch),
-            Planes(_filled(planes[0], shape[:2]), _filled(planes[1], shape)),
-            _filled(starts, shape[::2], 1),
-            _filled(luck, (STEPS, *shape[::2])),
-            np.int32(len(luck)),
-        )
+    def _plan(self, knobs: Knobs) -> Any:
+        """Score these rows, and take no step."""
+        rows, ranks = _filled(knobs, (STARTS, self.width), 1), np.zeros((STEPS, STARTS), np.int32)
+        moves = np.zeros((STEPS, STARTS, MOVES, self.width), np.float32)
+        return Plan._make([rows, rows, np.int32(len(knobs)), np.int32(1), moves, ranks, np.zeros(REMEMBERED, np.int32)])
 
-    def _features(self, schedule: Schedule) -> np.ndarray:
-        """A schedule's `[store, column]`."""
-        if schedule not in self._rows:
-            sketch, stores = schedule.sketch, schedule.sketch.tables.extent.shape[1]
+    def _run(self, sketch: Sketch, planes: tuple[np.ndarray, np.ndarray], plan: Plan) -> Any:
+        shape = (_up(len(self.margins(sketch).names), 16), self.width)
+        padded = Planes._make([_filled(planes[0], shape[:1]), _filled(planes[1], shape)])
+        return compiled(descend, self.brief)(*self._arguments(sketch), padded, plan)
+
+    def _featurise(self, schedules: Iterable[Schedule]) -> None:
+        """Keep each schedule's `[store, column]`."""
+        for schedule in schedules:
+            sketch = schedule.sketch
             if self.admits(sketch):
-                rows = np.asarray(self._assess(sketch, np.array([schedule.knobs])).columns).T
+                rows = np.asarray(self._assess(sketch, np.array([schedule.knobs], np.int64)).columns).T
             else:
-                machine, tables = self.model.machine(sketch, self.hardware), schedule.tables
-                stacked = stack([tables], bucket_of(tables).roomy())
+                stacked = stack([schedule.tables], bucket_of(schedule.tables).roomy())
+                machine = self.model.machine(sketch, self.hardware)
                 rows = np.asarray(extract.rows_of_schedules(self.model.features, machine, stacked)[0])
-            self._rows[schedule] = rows[0, :stores].copy()
-        return self._rows[schedule]
+            self._rows[schedule] = rows[0, : bucket_of(sketch.tables).stores].copy()
 
     def _pad(self, sketch: Sketch) -> tuple[Tables, Lattice]:
         lattice = domain_of(sketch).lattice.padded(self._sizes)

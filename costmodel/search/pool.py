@@ -36,19 +36,21 @@ class Pool:
     def size(self) -> int:
         return sum(map(len, self.scores.values()))
 
-    def rate(self, sketch: Sketch, knobs: Knobs) -> None:
+    def rate(self, sketch: Sketch, knobs: Knobs) -> list[Candidate]:
         """Score those rows that are new and within the target's limits, as far as the budget goes."""
         if not self.objective.admits(sketch):
-            return
+            return []
         known = self.scores.setdefault(sketch, {})
         rows = dict.fromkeys(map(tuple, knobs[domain_of(sketch).fits(knobs)].tolist()))
-        if new := [row for row in rows if row not in known][: max(self.left, 0)]:
-            self.note(sketch, knobs := np.array(new, np.int64), self.objective.score(sketch, knobs))
+        knobs = np.array([row for row in rows if row not in known][: max(self.left, 0)], np.int64)
+        return self.note(sketch, knobs, self.objective.score(sketch, knobs)) if len(knobs) else []
 
-    def note(self, sketch: Sketch, knobs: Knobs, scores: np.ndarray) -> None:
-        """Count some evaluations, and keep their results."""
+    def note(self, sketch: Sketch, knobs: Knobs, scores: np.ndarray) -> list[Candidate]:
+        """Count some evaluations, keep their results, and return the valid ones."""
         self.spent += len(knobs)
-        self.scores.setdefault(sketch, {}).update(zip(map(tuple, knobs.tolist()), scores.tolist()))
+        found = dict(zip(map(tuple, knobs.tolist()), scores.tolist()))
+        self.scores.setdefault(sketch, {}).update(found)
+        return [Candidate(score, Schedule(sketch, row)) for row, score in found.items() if score > -np.inf]
 
     def add(self, schedules: Iterable[Schedule]) -> None:
         rows: dict[Sketch, list[tuple[int, ...]]] = {}

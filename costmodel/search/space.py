@@ -22,10 +22,16 @@ Seed = int | np.random.Generator
 
 
 class Decision(NamedTuple):
-    """Option number `answer` of `count`. It is `structural` if a rule asked, and not the annotation pass."""
+    """Option number `answer` of `options`. It is `structural` if a rule asked, and not the annotation pass."""
 
     answer: int
-    count: int  # type: ignore[assignment]
+    options: int
+    structural: bool
+
+
+class Change(NamedTuple):
+    question: str
+    answer: int
     structural: bool
 
 
@@ -38,6 +44,7 @@ class Space:
         self._rules = (*rules, *self._family.RULES)
         self._known: dict[tuple[Any, ...], Sketch] = {}
         self._decisions: dict[Sketch, dict[str, Decision]] = {}
+        self._changed: dict[tuple[Sketch, Change], Sketch] = {}
         self._by_steps: dict[tuple[Any, ...], Sketch] = {}
         self._unindexed = itertools.islice(self, 512)
 
@@ -63,33 +70,38 @@ class Space:
         self._decisions.setdefault(sketch, decisions)
         return sketch
 
-    def neighbours(self, sketch: Sketch) -> list[tuple[dict[str, int], bool]]:
-        """The answers that differ from a sketch's in one place, each with whether that place is structural."""
-        decisions = self._decisions.get(sketch, {})
-        answers = {key: decision.answer for key, decision in decisions.items()}
+    def changes(self, sketch: Sketch) -> list[Change]:
+        """Every other answer to each of the questions behind a sketch."""
         return [
-            (answers | {key: other}, decision.structural)
-            for key, decision in decisions.items()
-            for other in range(decision.count)
+            Change(key, other, decision.structural)
+            for key, decision in self._decisions.get(sketch, {}).items()
+            for other in range(decision.options)
             if other != decision.answer
         ]
 
+    def changed(self, sketch: Sketch, change: Change) -> Sketch:
+        if (sketch, change) not in self._changed:
+            answers = {key: decision.answer for key, decision in self._decisions.get(sketch, {}).items()}
+            self._changed[sketch, change] = self.build(answers | {change.question: change.answer})
+        return self._changed[sketch, change]
+
     def mutate(self, sketch: Sketch, rng: np.random.Generator) -> Sketch:
         """A sketch with one decision changed, if there is any to change."""
-        near = self.neighbours(sketch)
-        return self.build(near[rng.integers(len(near))][0]) if near else sketch
+        changes = self.changes(sketch)
+        return self.changed(sketch, changes[rng.integers(len(changes))]) if changes else sketch
 
     def __iter__(self) -> Iterator[Sketch]:
         """Every sketch: the default, then the other structures, then ever more changes of place and annotation."""
         order, seen = itertools.count(), set()
-        queue: list[tuple[int, int, dict[str, int]]] = [(0, next(order), {})]
+        queue: list[tuple[int, int, Any]] = [(0, next(order), self.build)]
         while queue:
-            distance, _, answers = heapq.heappop(queue)
-            if (sketch := self.build(answers)) not in seen:
+            distance, _, make = heapq.heappop(queue)
+            if (sketch := make()) not in seen:
                 seen.add(sketch)
                 yield sketch
-                for near, structural in self.neighbours(sketch):
-                    heapq.heappush(queue, (distance + (1 if structural else 3), next(order), near))
+                for change in self.changes(sketch):
+                    further = distance + (1 if change.structural else 3)
+                    heapq.heappush(queue, (further, next(order), partial(self.changed, sketch, change)))
 
     @cached_property
     def usual(self) -> list[Sketch]:
@@ -148,8 +160,8 @@ class Given(Space):
     def build(self, answers: Mapping[str, int] | None = None, rng: np.random.Generator | None = None) -> Sketch:
         return self._given[(answers or {}).get("sketch", int(rng.integers(len(self._given))) if rng else 0)]
 
-    def neighbours(self, sketch: Sketch) -> list[tuple[dict[str, int], bool]]:
-        return [({"sketch": n}, True) for n, other in enumerate(self._given) if other is not sketch]
+    def changes(self, sketch: Sketch) -> list[Change]:
+        return [Change("sketch", n, True) for n, other in enumerate(self._given) if other is not sketch]
 
 
 def sketches(graph: Graph, target: Target | str = "llvm", rules: Sequence[Rule] = (), limit: int = 64) -> list[Sketch]:

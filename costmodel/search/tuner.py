@@ -19,7 +19,7 @@ from costmodel.search.objective import Objective
 from costmodel.search.pool import Candidate, Pool
 from costmodel.search.space import Space
 
-BATCH = 12
+BATCH = 16
 _ELITE = 4
 
 
@@ -87,29 +87,35 @@ class Tuner:
         return sum(len(task.records) for task in self.tasks)
 
     def run(self, trials: int, journal: Journal, runner: Runner) -> None:
-        """Go on until the tasks have had `trials` in all. Each gets a few, the heaviest first; then the most promising."""
-        share = int(np.clip(trials // (2 * len(self.tasks)), 1, BATCH)) if len(self.tasks) > 1 else BATCH
+        """Go on until there are `trials` in all. Each task gets a few, the heaviest first; then the most promising."""
+        share = int(np.clip(trials // (2 * len(self.tasks)), 1, BATCH)) if trials > 1 else 1
         while self.trials < trials and (waiting := [task for task in self.tasks if not task.exhausted]):
             new = [task for task in waiting if not task.records]
             task = max(new, key=_work) if new else max(waiting, key=lambda task: task.promise)
             if not new or len(new) == len(self.tasks) or not self._learnt:
                 self.learn()
             left = trials - self.trials
-            batch = self._propose(task, min(share if new else BATCH, math.ceil(left / max(round(left / BATCH), 1))))
+            batch = self._propose(task, min(share, left) if new else math.ceil(left / max(round(left / BATCH), 1)))
             task.exhausted = not batch
             task.records += journal.measure(batch, runner)
             task.schedules += batch
             log.info("[%d/%d] %s: best %.4g ms", self.trials, trials, task.space.graph.key, 1e3 * task.best)
 
     def learn(self) -> None:
-        """Fine-tune the starting model on every trial so far. A failure counts as slower than any success."""
+        """Fine-tune the starting model on every trial so far. A failure counts as slower than any success.
+
+        A machine's speed drifts, so trials that were timed together are also ranked among themselves.
+        """
         if self._learnt == self.trials:
             return
         self._learnt, groups = self.trials, []
         for task in self.tasks:
             times = task.times
-            if len(set(times)) > 1:
-                groups.append((task.schedules, np.minimum(times, 2 * times[times < math.inf].max())))
+            times = np.minimum(times, 2 * times[times < math.inf].max(initial=0))
+            parts = [slice(n, n + BATCH) for n in range(0, len(times), BATCH)][-8:] if len(times) > BATCH else []
+            groups += [
+                (task.schedules[part], times[part]) for part in (slice(None), *parts) if len(set(times[part])) > 1
+            ]
         if groups:
             self.objective.learn(groups)
 
