@@ -5,7 +5,8 @@
     python benchmarks/tvm_tuning.py results.jsonl --pairs 0   # only the summary
 
 A pair tunes one workload with one seed on both sides, back to back, retimes the two winners in turn, and appends a
-line. Both sides have the same builder, runner, search strategy and number of batches, which is two.
+line. Both sides have the same builder and runner, and consider as many candidates: the default in two batches of 64
+from its population of 512, ours in four batches of 16 from a population of 256.
 """
 
 import argparse
@@ -30,12 +31,14 @@ def tune(name: str, seed: int, side: str, tools: dict[str, Any]) -> tuple[str, d
     from costmodel.tvm import CostModel
 
     module, target, start = metaschedule.module(name), metaschedule.target(), time.perf_counter()
+    if side == "ours":
+        strategy = meta_schedule.search_strategy.EvolutionarySearch(population_size=256)
+        model = CostModel("x86-metaschedule", seed=seed)
+        tools = tools | {"cost_model": model, "num_trials_per_iter": 16, "strategy": strategy}
     with tempfile.TemporaryDirectory() as folder:
         database = meta_schedule.tune_tir(
-            module, target, folder, TRIALS[side], num_trials_per_iter=TRIALS[side] // 2, seed=seed + 1,
-            cost_model=CostModel("x86-metaschedule", seed=seed) if side == "ours" else "xgb",
-            num_tuning_cores=metaschedule.CORES, **tools,
-        )  # fmt: skip
+            module, target, folder, TRIALS[side], seed=seed + 1, num_tuning_cores=metaschedule.CORES, **tools
+        )
         best = meta_schedule.tir_integration.compile_tir(database, module, target)
         return tvm.ir.save_json(best.mod), {"trials": len(database), "seconds": round(time.perf_counter() - start, 1)}
 

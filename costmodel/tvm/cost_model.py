@@ -24,6 +24,7 @@ from costmodel.training.recipe import Recipe, Training
 from costmodel.training.sampling import comparable
 from costmodel.tvm.datasets import FEATURES, seconds
 from costmodel.tvm.stores import store_rows
+from costmodel.tvm.variety import Variety
 
 PRETRAINED = Path(__file__).with_name("x86-metaschedule.safetensors")
 ONLINE = Recipe(
@@ -34,6 +35,8 @@ ONLINE = Recipe(
 )
 _FAILURE = 2.0
 """A failed candidate ranks as if it took this many times as long as its task's slowest."""
+_CROWDING = 1.5
+"""What a copy of a better candidate loses, in standard deviations of the score."""
 
 
 @dataclass
@@ -43,19 +46,23 @@ class _Task:
     matrices: list[np.ndarray] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     scale: tuple[float, float] | None = None
+    variety: Variety | None = None
+    given: dict[int, float] = field(default_factory=dict)
+    """The scores so far, by the hash of the candidate's module."""
+
+    def restart(self) -> None:
+        """Forget the scores: the model or the measurements have changed."""
+        self.scale, self.given = None, {}
+        if self.variety:
+            self.variety.restart(self.matrices)
 
 
 @derived_object
-class CostModel(PyCostModel):
-    """In place of "xgb" in MetaSchedule's tuners: `tune_tir(..., cost_model=CostModel("x86-metaschedule"))`.
+class _Learner(PyCostModel):
+    """What TVM calls. `CostModel` is its face."""
 
-    `model` is where it starts: a model or its file, trained on the feature set `metaschedule`, or the shipped one by
-    that name. With none, it picks at random until two candidates of one task have been timed. It learns from every
-    batch by the rank loss, unless `learn` is off.
-    """
-
-    def __init__(self, model: PathLike | Model | None = None, *, learn: bool = True, seed: int = 0) -> None:
-        self.learn, self.seed = learn, seed
+    def __init__(self, model: PathLike | Model | None, learn: bool, vary: bool, seed: int) -> None:
+        self.learn, self.vary, self.seed = learn, vary, seed
         self._random = np.random.default_rng(seed)
         self._tasks: dict[TaskId, _Task] = {}
         self._start: Model | None = None
@@ -72,15 +79,13 @@ class CostModel(PyCostModel):
             if comparable(data):  # always from the start, so that early batches do not count many times over
                 self._model = fit(data, ONLINE, self.seed, self._start)
                 for task in self._tasks.values():
-                    task.scale = None
+                    task.restart()
         return self._model
 
     def load(self, path: str) -> None:
-        """Start from a saved model. What was measured so far is kept, and learned again on top of it."""
         self._start_from(path)
 
     def save(self, path: str) -> None:
-        """Write an ordinary model file, which `rank`, `eval` and `train --init` also take."""
         if self.model is None:
             raise CostModelError(f"{path}: there is no model to save yet. Tune until two candidates have been timed.")
         self.model.save(path)
@@ -88,14 +93,15 @@ class CostModel(PyCostModel):
     def update(self, context: TuneContext, candidates: list[MeasureCandidate], results: list[RunnerResult]) -> None:
         if len(candidates) != len(results):
             raise CostModelError(f"There are {len(candidates)} candidates, but {len(results)} results. Give one each.")
-        if not self.learn or not candidates:
+        if not candidates:
             return
         task = self._task(context)
         task.matrices += store_rows(context, [candidate.sch for candidate in candidates])
         for result in results:
             costs = [float(cost) for cost in result.run_secs or ()]
             task.times.append(seconds(costs) if costs and not result.error_msg else math.inf)
-        self._stale = True
+        task.restart()
+        self._stale = self.learn
 
     def predict(self, context: TuneContext, candidates: list[MeasureCandidate]) -> np.ndarray:
         """Positive scores, higher for faster; 0 for a candidate with no stores.
@@ -106,14 +112,27 @@ class CostModel(PyCostModel):
         model = self.model
         if model is None or not candidates:
             return 1 - self._random.random(len(candidates))
-        task, matrices = self._task(context), store_rows(context, [candidate.sch for candidate in candidates])
-        data = Dataset.of(FEATURES, matrices, np.zeros(len(matrices)), [TaskId("", "", "")] * len(matrices))  # type: ignore[arg-type]
+        task, keys = self._task(context), [tvm_ffi.structural_hash(candidate.sch.mod) for candidate in candidates]
+        if new := {key: candidate.sch for key, candidate in zip(keys, candidates) if key not in task.given}:
+            task.given.update(zip(new, self._scores(model, task, store_rows(context, list(new.values())))))
+        return np.array([task.given[key] for key in keys])
+
+    def _scores(self, model: Model, task: _Task, matrices: list[np.ndarray]) -> np.ndarray:
+        data = Dataset.of(FEATURES, matrices, [0.0] * len(matrices), [TaskId("", "", "")] * len(matrices))
         scores = member_scores(model, data).mean(1).astype(np.float64)
-        known = scores[np.isfinite(scores)]
-        if task.scale is None and len(known):
-            task.scale = float(known.mean()), max(float(known.std()), 0.5)
-        mean, spread = task.scale or (0.0, 1.0)
-        return np.nan_to_num(np.exp(np.clip((scores - mean) / spread, -50, 50)), nan=0.0)
+        known, result = np.flatnonzero(np.isfinite(scores)), np.zeros(len(scores))
+        if not len(known):
+            return result
+        scores, matrices = scores[known], [matrices[n] for n in known]
+        task.scale = task.scale or (float(scores.mean()), max(float(scores.std()), 0.5))
+        scores = (scores - task.scale[0]) / task.scale[1]
+        if self.vary:
+            if task.variety is None:
+                task.variety = Variety(matrices)
+                task.variety.restart(task.matrices)
+            scores = scores - _CROWDING * task.variety.crowding(matrices, scores)
+        result[known] = np.exp(np.clip(scores, -50, 50))
+        return result
 
     def _start_from(self, source: PathLike | Model) -> None:
         shipped = isinstance(source, str) and source == PRETRAINED.stem and not Path(source).is_file()
@@ -124,9 +143,9 @@ class CostModel(PyCostModel):
             where = "" if isinstance(source, Model) else f"{source}: "
             raise CostModelError(f"{where}{error} Or start from {PRETRAINED.stem!r}.") from None
         self._start = self._model = model
-        self._stale = bool(self._tasks)
+        self._stale = self.learn and bool(self._tasks)
         for task in self._tasks.values():
-            task.scale = None
+            task.restart()
 
     def _task(self, context: TuneContext) -> _Task:
         key: Any = context.task_name if context.mod is None else tvm_ffi.structural_hash(context.mod)
@@ -140,3 +159,28 @@ class CostModel(PyCostModel):
             times += [_FAILURE * slowest if time == math.inf else time for time in task.times]
             ids += [name] * len(task.times)
         return Dataset.of(FEATURES, matrices, times, ids)
+
+
+class CostModel(_Learner):
+    """In place of "xgb" in MetaSchedule's tuners: `tune_tir(..., cost_model=CostModel("x86-metaschedule"))`.
+
+    `model` is where it starts: a model or its file, trained on the feature set `metaschedule`, or the shipped one by
+    that name. With none, it picks at random until two candidates of one task have been timed. It learns from every
+    batch by the rank loss, unless `learn` is off. With `vary`, a candidate loses score for resembling a better one,
+    so that a batch is not filled with near copies; without it, the order is the network's alone.
+    """
+
+    def __init__(
+        self, model: PathLike | Model | None = None, *, learn: bool = True, vary: bool = True, seed: int = 0
+    ) -> None:
+        super().__init__(model, learn, vary, seed)
+
+    # These two go round TVM, which takes only str and would turn a CostModelError into a RuntimeError.
+
+    def load(self, path: PathLike) -> None:
+        """Start from a saved model. What was measured so far is kept, and learned again on top of it."""
+        self._inst.load(path)
+
+    def save(self, path: PathLike) -> None:
+        """Write an ordinary model file, which `rank`, `eval` and `train --init` also take."""
+        self._inst.save(path)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule.arg_info import ArgInfo
+from tvm.s_tir.meta_schedule.database import Database, TuningRecord
 
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
@@ -21,8 +21,6 @@ from costmodel.tvm.folders import UNMEASURED, open_database
 from costmodel.tvm.targets import export_target
 from costmodel.tvm.workloads import export_workload
 
-Database = meta_schedule.Database
-
 
 class Exported(NamedTuple):
     """How many records went into the database, and for each other successful one its file, line and fault."""
@@ -31,9 +29,7 @@ class Exported(NamedTuple):
     refused: list[str]
 
 
-def export_record(
-    schedule: Schedule, database: Database | PathLike, costs: Sequence[float] = ()
-) -> meta_schedule.database.TuningRecord:
+def export_record(schedule: Schedule, database: Database | PathLike, costs: Sequence[float] = ()) -> TuningRecord:
     """Add a schedule to a database, or to that of a work folder, where TVM's queries for its workload find it.
 
     `costs` are its measured times in seconds. Without them it is found only while no measured record exists.
@@ -41,12 +37,12 @@ def export_record(
     if not all(0 < cost < UNMEASURED for cost in costs):
         raise CostModelError(f"The times {list(costs)} are not all positive seconds. Leave them out if unmeasured.")
     exported, target = export_schedule(schedule), export_target(schedule.sketch.target)
-    database = database if isinstance(database, Database) else open_database(database)
-    workload = database.commit_workload(export_workload(schedule.sketch.graph))
+    opened = _opened(database)
+    workload = opened.commit_workload(export_workload(schedule.sketch.graph))
     arguments = ArgInfo.from_entry_func(exported.mod, remove_preproc=True)
     times = [float(cost) for cost in costs] or [UNMEASURED]
-    record = meta_schedule.database.TuningRecord(exported.trace, workload, times, target, arguments)
-    database.commit_tuning_record(record)
+    record = TuningRecord(exported.trace, workload, times, target, arguments)
+    opened.commit_tuning_record(record)
     return record
 
 
@@ -62,7 +58,7 @@ def export_log(
     `tasks` and `workloads` define the logs' keys: task pickles or graphs, and Python files that register workloads.
     """
     catalog = Catalog([tasks] if isinstance(tasks, str | os.PathLike) else tasks, workloads)
-    database = database if isinstance(database, Database) else open_database(database)
+    opened = _opened(database)
     written, refused = 0, []
     for path in [logs] if isinstance(logs, str | os.PathLike) else logs:
         kept: dict[str, int] = {}
@@ -70,7 +66,7 @@ def export_log(
             if best is not None and kept.get(record.key, 0) >= best:
                 continue
             try:
-                export_record(catalog.schedule(record), database, [cost for cost in record.costs if cost])
+                export_record(catalog.schedule(record), opened, [cost for cost in record.costs if cost])
             except CostModelError as error:
                 refused.append(f"{Path(path)}:{record.line}: {error}")
             else:
@@ -78,3 +74,7 @@ def export_log(
     if refused:
         log.warning(f"{len(refused)} records were not exported. The first: {refused[0]}")
     return Exported(written, refused)
+
+
+def _opened(database: Database | PathLike) -> Database:
+    return open_database(database) if isinstance(database, str | os.PathLike) else database
