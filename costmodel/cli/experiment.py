@@ -1,0 +1,41 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from costmodel.cli import options
+from costmodel.cli.output import emit, say, table
+
+_FIGURES = ("pairwise", "top1", "top5")
+
+
+def command(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A shipped experiment or a TOML file.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FOLDER", help="Where to write the results.")],
+    data: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Where the config's paths start; by default, beside it.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run only these data sets or variants; may be repeated.")
+    ] = None,
+    cache: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Keep features and models here, to share among experiments.")
+    ] = None,
+    workloads: options.Workloads = None,
+    json: options.Json = False,
+) -> None:
+    """Compare recipes over data sets and seeds. Run it again to resume."""
+    from costmodel.api.experiment import experiment
+    from costmodel.training.experiments.results import spelled
+
+    found = experiment(config, output, data=data, only=only, cache=cache, workloads=workloads)
+    if json:
+        emit(found)
+        return
+    rows = [
+        [row["data"], row["variant"], len(row["seeds"]), *(spelled(row[name]) for name in _FIGURES)]
+        for row in found["summary"]
+    ]
+    table(["data", "variant", "seeds", *_FIGURES], rows, "Means, with 95% intervals over seeds")
+    left = f" {len(found['missing'])} runs are still to be made." if found["missing"] else ""
+    say(f"Wrote results.json, results.csv and report.html in {output}.{left}")

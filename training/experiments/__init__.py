@@ -1,0 +1,1 @@
+"""Experiments: a config, the independent jobs that it makes, and their results as JSON, CSV and HTML."""

@@ -1,0 +1,170 @@
+"""One run of an experiment. A job is a small picklable value, and reads and writes only its cache folder."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from costmodel import files
+from costmodel.errors import CostModelError
+from costmodel.features.sets import Features
+from costmodel.model.file import load_model
+from costmodel.model.model import Model
+from costmodel.training import metrics
+from costmodel.training.dataset import Dataset
+from costmodel.training.experiments.cache import digest, load_data, meaning
+from costmodel.training.experiments.trees import Trees, tree_scores
+from costmodel.training.loop import Progress, fit
+from costmodel.training.recipe import Recipe, Split
+from costmodel.training.splits import held_out
+
+TOP_K = 20
+_POINTS = 500
+
+
+class Part(NamedTuple):
+    """Logs, by their digest, and the `columns` that they are featurised with for all the jobs that read them.
+
+    With a `split` (its kind, share and seed), only the records that it holds out, or only the rest.
+    """
+
+    logs: str
+    columns: Features
+    split: tuple[Split, float, int] | None = None
+    held_out: bool = False
+
+    def path(self, cache: Path) -> Path:
+        return cache / "features" / f"{digest(self.logs, meaning(self.columns))}.f32"
+
+    def load(self, cache: Path, features: Features) -> Dataset:
+        data = load_data(self.path(cache), features)
+        if data is None:
+            raise CostModelError(f"{self.path(cache)}: these features have gone. Run the same command again.")
+        return data.select(held_out(data, *self.split) == self.held_out) if self.split else data
+
+
+@dataclass(frozen=True)
+class Job:
+    """Train on `train`, going on from the model of `init`, and judge on `test`. Without `test`, only train."""
+
+    label: str
+    cache: Path
+    method: str
+    recipe: Recipe
+    trees: Trees | None
+    seed: int
+    train: Part
+    test: Part | None
+    records_per_task: int | None = None
+    init: "Job | None" = None
+
+    @property
+    def model_path(self) -> Path:
+        """Names play no part, so variants that train alike share a model."""
+        settings = self.method, meaning(self.recipe.features), self.recipe.network, self.recipe.training, self.trees
+        data = self.train.logs, self.train.split, self.records_per_task
+        key = digest(settings, data, self.seed, self.init and self.init.model_path.stem)
+        return self.cache / "models" / f"{key}.safetensors"
+
+    @property
+    def path(self) -> Path:
+        """The file that this job makes."""
+        if self.test is None:
+            return self.model_path
+        return self.cache / "runs" / f"{digest(self.model_path.stem, self.test.logs, self.test.split)}.json"
+
+    def model(self) -> Model | None:
+        try:
+            return load_model(self.model_path)
+        except CostModelError:
+            return None
+
+    def result(self) -> dict[str, Any] | None:
+        try:
+            return msgspec.json.decode(self.path.read_bytes(), type=dict[str, Any])
+        except (OSError, ValueError):
+            return None
+
+    def needs(self) -> list[Part]:
+        """What must be featurised before it runs."""
+        trains = self.method == "xgboost" or (self.method == "network" and self.model() is None)
+        return [self.train] * trains + ([self.test] if self.test else [])
+
+
+def waves(jobs: Iterable[Job]) -> list[list[Job]]:
+    """The unfinished jobs, each once. Those of one wave are independent, and need only earlier waves."""
+    found: dict[int, dict[Path, Job]] = {}
+
+    def add(job: Job) -> int:
+        wave = add(job.init) + 1 if job.init and job.model() is None and job.init.model() is None else 0
+        found.setdefault(wave, {}).setdefault(job.path, job)
+        return wave
+
+    for job in jobs:
+        if job.result() is None:
+            add(job)
+    judged = {job.model_path for wave in found.values() for job in wave.values() if job.test}
+    return [[job for job in found[n].values() if job.test or job.model_path not in judged] for n in sorted(found)]
+
+
+def run(job: Job, progress: Progress | None = None) -> None:
+    """Make `job.path`."""
+    if job.test is None:
+        _model(job, progress)
+        return
+    test = job.test.load(job.cache, job.recipe.features)
+    if not metrics.summarise(test, np.zeros(len(test)))["tasks"]:
+        raise CostModelError(
+            f"No test task has {metrics.MIN_RECORDS} measured records with different times. Give more logs, or "
+            "hold more out."
+        )
+    info: dict[str, Any] = {"records": 0, "seconds": 0.0, "curves": []}
+    if job.method == "random":
+        scores = np.random.default_rng(job.seed).normal(size=len(test))
+    elif job.trees:
+        train, start = _training_data(job), time.perf_counter()
+        scores = tree_scores(train, test, job.trees, job.seed)
+        info |= {"records": int(train.usable.sum()), "seconds": time.perf_counter() - start}
+    else:
+        model = _model(job, progress)
+        scores, info = metrics.member_scores(model, test).mean(1), model.info
+    trained = {"train_records": info["records"], "train_seconds": info["seconds"], "curves": info["curves"]}
+    files.write(job.path, msgspec.json.encode(_judged(test, scores) | trained))
+
+
+def _training_data(job: Job) -> Dataset:
+    data = job.train.load(job.cache, job.recipe.features)
+    if job.records_per_task is None or not data.usable.any():
+        return data
+    data, random = data.select(data.usable), np.random.default_rng(job.seed)
+    return data.select(np.concatenate([random.permutation(own)[: job.records_per_task] for _, own in data.by_task()]))
+
+
+def _model(job: Job, progress: Progress | None) -> Model:
+    model = job.model()
+    if model is None:
+        data, init, start = _training_data(job), job.init and _model(job.init, progress), time.perf_counter()
+        model = fit(data, job.recipe, job.seed, init, progress)
+        model.info["seconds"] = time.perf_counter() - start
+        model.save(job.model_path)
+    return model
+
+
+def _judged(test: Dataset, scores: np.ndarray) -> dict[str, Any]:
+    """`eval`'s figures; the top-k score for each k; and some `points` of score and log speed, each less its task's median."""
+    top, points = [], [np.zeros((0, 2))]
+    for _, own, times in metrics.timed_tasks(test, scores):
+        if len(times) >= metrics.MIN_RECORDS and times.min() < times.max():
+            best = np.minimum.accumulate(metrics.picks(own, times)[:TOP_K])
+            top.append(times.min() / np.pad(best, (0, TOP_K - len(best)), "edge"))
+            if len(pairs := np.stack([own, -np.log(times)], 1)[np.isfinite(own)]):
+                points.append(pairs - np.median(pairs, 0))
+    sample = np.random.default_rng(0).permutation(np.concatenate(points))[:_POINTS]
+    summary = metrics.summarise(test, scores)
+    for row in summary["by_task"] + summary["skipped"]:
+        row["machine"] = Path(row["machine"]).name
+    return summary | {"top_k": np.mean(top, 0).tolist(), "points": sample.round(3).tolist()}

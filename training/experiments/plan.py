@@ -1,0 +1,65 @@
+"""From a config to its jobs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from costmodel.errors import CostModelError, suggestion
+from costmodel.features.sets import SETS, Features
+from costmodel.training.experiments.jobs import Job, Part
+from costmodel.training.experiments.settings import Experiment
+from costmodel.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`logs` gives the digest of a data set's "train", "test" or "logs", by the set's name."""
+
+    experiment: Experiment
+    recipes: dict[str, Recipe]
+    logs: Callable[[str, str], str]
+    cache: Path
+
+    def job(self, data: str, name: str, seed: int) -> Job:
+        variant, recipe, source = self.experiment.variants[name], self.recipes[name], self.experiment.data[data]
+        columns = self._columns(data, recipe.features)
+        if variant.method == "random":
+            recipe = Recipe(features=Features(sets=columns.sets[:1]))
+        if source.logs or source.logs_list:
+            train = Part(self.logs(data, "logs"), columns, (source.split, source.test_share, source.split_seed))
+            test = train._replace(held_out=True)
+        else:
+            train, test = Part(self.logs(data, "train"), columns), Part(self.logs(data, "test"), columns)
+        init = replace(self.job(variant.init.data, variant.init.variant, seed), test=None) if variant.init else None
+        trees = variant.trees if variant.method == "xgboost" else None
+        label = f"{data}, {name}, seed {seed}"
+        return Job(label, self.cache, variant.method, recipe, trees, seed, train, test, variant.records_per_task, init)
+
+    def _columns(self, data: str, features: Features) -> Features:
+        """Every set that some variant reads from this data set with the same options, so one pass serves them all."""
+        variants = self.experiment.variants
+        starts = [(each.init.data, each.init.variant) for each in variants.values() if each.init]
+        wanted = {
+            name
+            for own, variant in (*self.experiment.cells(), *starts)
+            if own == data and variants[variant].method != "random"
+            if (other := self.recipes[variant].features) == msgspec.structs.replace(features, sets=other.sets)
+            for name in other.sets
+        }
+        return msgspec.structs.replace(features, sets=tuple(name for name in SETS if name in wanted) or features.sets)
+
+
+def selected(experiment: Experiment, only: Sequence[str]) -> list[tuple[str, str]]:
+    """The cells whose data set is among those named, if any are, and whose variant is among those named, if any are."""
+    known = [*experiment.data, *experiment.variants]
+    names = [name for text in only for name in ([text] if text in known else text.split(","))]
+    for name in names:
+        if name not in known:
+            raise CostModelError(f"{name!r} is neither a data set nor a variant. {suggestion(name, known)}")
+    data, variants = (set(names) & set(each) or set(each) for each in (experiment.data, experiment.variants))
+    cells = [cell for cell in experiment.cells() if cell[0] in data and cell[1] in variants]
+    if not cells:
+        raise CostModelError("None of these variants runs on these data sets. Check --only, and each variant's `data`.")
+    return cells

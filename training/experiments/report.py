@@ -1,0 +1,81 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+import base64
+import json
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any
+
+from costmodel.errors import CostModelError, log
+from costmodel.training.experiments.plots import plots
+from costmodel.training.experiments.results import spelled
+
+_SHOWN = {"pairwise": "Pairwise", "top1": "Top-1", "top5": "Top-5", "kendall_tau": "Kendall's tau"}
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 66em; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid #ddd }
+figure { margin: 1.5em 0 } figcaption { color: #555 } img { max-width: 100% } pre { overflow-x: auto }
+"""
+
+
+def as_html(results: dict[str, Any]) -> str:
+    title = escape(results["name"])
+    body = [
+        f"<h1>{title}</h1>",
+        "<p>Figures are means over the test tasks and then over seeds, with a 95% interval over seeds. Pairwise is the "
+        "share of pairs put in order. Top-k is the best time over the best time among the k highest scores.</p>",
+    ]
+    if results["missing"]:
+        body.append(f"<p><strong>{len(results['missing'])} runs have not been made yet.</strong></p>")
+    for data in dict.fromkeys(row["data"] for row in results["summary"]):
+        body += _section(data, *([row for row in results[key] if row["data"] == data] for key in ("summary", "runs")))
+    sources = [
+        [name, side, logs["files"], logs["sha256"]]
+        for name, sides in results["data"].items()
+        for side, logs in sides.items()
+    ]
+    body += [
+        "<h2>What was run</h2>",
+        _table(["Data set", "Part", "Logs", "SHA-256"], sources),
+        _table(["Package", "Version"], results["versions"].items()),
+        *(
+            f"<details><summary>{escape(name)}</summary><pre>{escape(json.dumps(settings, indent=2))}</pre></details>"
+            for name, settings in results["variants"].items()
+        ),
+    ]
+    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title>'
+    lines = ["<!doctype html>", f'<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>', *body]
+    return "\n".join([*lines, "</body></html>\n"])
+
+
+def _section(data: str, summary: list[dict[str, Any]], runs: list[dict[str, Any]]) -> list[str]:
+    rows = [
+        [
+            row["variant"],
+            *(spelled(row[name]) for name in _SHOWN),
+            f"{row['train_seconds']['mean']:.1f}",
+            ", ".join(map(str, row["seeds"])),
+        ]
+        for row in summary
+    ]
+    parts = [
+        f"<h2>{escape(data)}</h2>",
+        f"<p>Tested on {runs[0]['records']:,} records of {runs[0]['tasks']} tasks.</p>",
+        _table(["Variant", *_SHOWN.values(), "Training, s", "Seeds"], rows),
+    ]
+    try:
+        for caption, image in plots(summary, runs):
+            source = f"data:image/png;base64,{base64.b64encode(image).decode()}"
+            text = escape(caption)
+            parts.append(f'<figure><img src="{source}" alt="{text}"><figcaption>{text}</figcaption></figure>')
+    except CostModelError as error:
+        log.warning(f"The report has no plots of {data}. {error}")
+    return parts
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    def line(tag: str, cells: Sequence[Any]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    return "\n".join(["<table>", line("th", columns), *(line("td", row) for row in rows), "</table>"])

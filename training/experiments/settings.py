@@ -1,0 +1,120 @@
+"""Experiment configs: the TOML files of `configs/experiments`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from costmodel import config, files
+from costmodel.config import Config
+from costmodel.errors import CostModelError, suggestion
+from costmodel.training.experiments.trees import Trees
+from costmodel.training.recipe import Recipe, Split, load_recipe
+
+_Paths = str | tuple[str, ...]
+_Seed = Annotated[int, msgspec.Meta(ge=0, lt=2**24)]
+_TABLES = ("features", "network", "training")
+
+
+class Data(Config, frozen=True, kw_only=True):
+    """Either logs to train on and logs to test on, or one set of logs of which `split` holds `test_share` out."""
+
+    train: _Paths = ()
+    train_list: _Paths = ()
+    test: _Paths = ()
+    test_list: _Paths = ()
+    logs: _Paths = ()
+    logs_list: _Paths = ()
+    split: Split = "task"
+    test_share: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.2
+    split_seed: _Seed = 0
+    tasks: _Paths = ()
+    hardware: str | None = None
+    same_machine: bool = False
+
+
+class Start(Config, frozen=True, kw_only=True):
+    """The model of that variant on that data set, with the same seed."""
+
+    data: str
+    variant: str
+
+
+class Variant(Config, frozen=True, kw_only=True):
+    """`features`, `network` and `training` override the recipe's keys. Without `data`, it runs on every data set."""
+
+    method: Literal["network", "xgboost", "random"] = "network"
+    recipe: str | None = None
+    features: dict[str, Any] = {}  # noqa: RUF012 - msgspec copies an empty default
+    network: dict[str, Any] = {}  # noqa: RUF012
+    training: dict[str, Any] = {}  # noqa: RUF012
+    trees: Trees = Trees()
+    data: tuple[str, ...] | None = None
+    init: Start | None = None
+    records_per_task: Annotated[int, msgspec.Meta(ge=2)] | None = None
+
+
+class Experiment(Config, frozen=True, kw_only=True):
+    name: str
+    seeds: Annotated[tuple[_Seed, ...], msgspec.Meta(min_length=1)] = (0, 1, 2)
+    data: Annotated[dict[str, Data], msgspec.Meta(min_length=1)]
+    variants: Annotated[dict[str, Variant], msgspec.Meta(min_length=1)]
+
+    def cells(self) -> list[tuple[str, str]]:
+        """Each data set with each variant that runs on it."""
+        return [
+            (data, name)
+            for data in self.data
+            for name, variant in self.variants.items()
+            if variant.data is None or data in variant.data
+        ]
+
+
+def load_experiment(path: Path) -> tuple[Experiment, dict[str, Recipe]]:
+    """The checked config, and each variant's recipe with its overrides applied."""
+    experiment = config.load(Experiment, path, "experiments")
+    if len(set(experiment.seeds)) < len(experiment.seeds):
+        raise CostModelError(f"{path}: a seed is listed twice. List each once.")
+    for name, data in experiment.data.items():
+        given = tuple(bool(getattr(data, side) or getattr(data, f"{side}_list")) for side in ("train", "test", "logs"))
+        if given not in ((True, True, False), (False, False, True)):
+            raise CostModelError(
+                f"{path}: data set {name!r}: give `train` and `test`, or else `logs` with a `split`. "
+                "Each may be a list file instead: `train_list`, `test_list`, `logs_list`."
+            )
+    return experiment, {name: _recipe(experiment, name, path) for name in experiment.variants}
+
+
+def _recipe(experiment: Experiment, name: str, path: Path, waiting: tuple[str, ...] = ()) -> Recipe:
+    variant, where = experiment.variants[name], f"{path}: variant {name!r}"
+    start = variant.init
+    for data in (*(variant.data or ()), *([start.data] if start else ())):
+        if data not in experiment.data:
+            raise CostModelError(f"{where}: there is no data set {data!r}. {suggestion(data, experiment.data)}")
+    if variant.method != "network" and (start or variant.network or variant.training):
+        raise CostModelError(f'{where}: `init`, `network` and `training` need method = "network". Remove them.')
+    source = variant.recipe or ("default" if variant.method == "network" else None)
+    try:
+        base = load_recipe(beside(source, path.parent, "recipes")) if source else Recipe()
+    except CostModelError as error:
+        raise CostModelError(f"{where}: {error}") from error
+    table = msgspec.to_builtins(base)
+    table |= {key: table[key] | getattr(variant, key) for key in _TABLES}
+    recipe = config.convert(Recipe, table, str(path), files.read_text(path))
+    if start is None:
+        return recipe
+    if start.variant not in experiment.variants:
+        raise CostModelError(
+            f"{where}: there is no variant {start.variant!r}. {suggestion(start.variant, experiment.variants)}"
+        )
+    if name in waiting or experiment.variants[start.variant].method != "network":
+        raise CostModelError(f"{where}: cannot start from {start.variant!r}. Name a network that is trained before it.")
+    if variant.features or variant.network:
+        raise CostModelError(f"{where}: fine-tuning keeps the first model's `features` and `network`. Remove them.")
+    first = _recipe(experiment, start.variant, path, (*waiting, name))
+    return msgspec.structs.replace(recipe, features=first.features, network=first.network)
+
+
+def beside(name: str, folder: Path, kind: str) -> str | Path:
+    """A shipped config's name as it is; anything else as a path from `folder`."""
+    return name if name in config.shipped(kind) or not (folder / name).is_file() else folder / name
