@@ -19,7 +19,7 @@ def plots(summary: Rows, runs: Rows) -> Iterator[tuple[str, bytes]]:
     yield "Means with their 95% intervals; a grey mark for each seed.", _png(_means(summary, variants))
     yield "How near the best a search comes by timing the k highest scores.", _png(_top_k(variants))
     yield (
-        "Predicted against measured, for a sample of the first seed's test records; both relative to the task's median.",
+        "Predicted against measured, for a sample of test records and the first seed, relative to task medians.",
         _png(_scatter(variants)),
     )
     if any(curve for run in runs for curve in run["curves"]):

@@ -12,7 +12,8 @@ from costmodel.training.experiments.results import spelled
 
 _SHOWN = {"pairwise": "Pairwise", "top1": "Top-1", "top5": "Top-5", "kendall_tau": "Kendall's tau"}
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 66em; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff }
+body { max-width: 66em; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid #ddd }
 figure { margin: 1.5em 0 } figcaption { color: #555 } img { max-width: 100% } pre { overflow-x: auto }

@@ -1,0 +1,57 @@
+"""Which knob to move which way: the score's slope, checked by scoring the neighbouring schedules."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from costmodel.features.batching import in_chunks
+from costmodel.hardware import Hardware
+from costmodel.model.explain import run_once
+from costmodel.model.model import Model
+from costmodel.schedule.sketch import Schedule
+
+Move = dict[int, int]
+"""New values by knob. The first is the knob that is moved; another makes room for it."""
+
+_LEAST_GAIN = 0.005
+
+
+@run_once
+def _with_slopes(kernel: Any, tables: Any, knobs: Any) -> Any:
+    def total(knobs: Any) -> Any:
+        scored = kernel(tables, knobs)
+        return scored.score.sum(), scored
+
+    slopes, scored = jax.grad(total, has_aux=True)(knobs)
+    return scored.score, scored.valid, slopes.T
+
+
+def advise(model: Model, schedule: Schedule, hardware: Hardware, moves: list[Move]) -> dict[str, Any]:
+    """The `score`, each knob's `slope` for a doubling, and the `advice`: for each knob its best move that is within
+    the target's limits and raises the score, most gain first."""
+    sketch, now = schedule.sketch, schedule.knobs
+    rows = np.array([[move.get(n, value) for n, value in enumerate(now)] for move in ({}, *moves)], np.float32)
+    scores, valid, gradients = in_chunks(partial(_with_slopes, model.kernel(sketch, hardware)), sketch.tables, rows, 32)
+    slopes = [float(slope) * value * math.log(2) for slope, value in zip(gradients[0], now)]
+    best: dict[int, dict[str, Any]] = {}
+    for move, gain, fits in sorted(zip(moves, (scores[1:] - scores[0]).tolist(), valid[1:]), key=lambda row: -row[1]):
+        (knob, value), *others = move.items()
+        if fits and gain >= _LEAST_GAIN and knob not in best:
+            best[knob] = {
+                "knob": sketch.knobs[knob].name,
+                "from": now[knob],
+                "to": value,
+                "also": {sketch.knobs[n].name: new for n, new in others},
+                "expected": sum(slopes[n] * math.log2(max(new, 1) / max(now[n], 1)) for n, new in move.items()),
+                "gain": gain,
+            }
+    return {
+        "score": float(scores[0]),
+        "knobs": [
+            {"knob": knob.name, "value": value, "slope": slope} for knob, value, slope in zip(sketch.knobs, now, slopes)
+        ],
+        "advice": list(best.values()),
+    }

@@ -1,0 +1,155 @@
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import costmodel
+from costmodel import CostModelError, Record, Sketch
+from costmodel.api.explain import _moves, explain, explain_log
+from costmodel.cli import app
+from costmodel.features.sets import Features
+from costmodel.model.analytic import CYCLES
+from costmodel.model.explain import knows, unfitted
+from costmodel.model.model import Design, Model
+from costmodel.model.network import Architecture
+from costmodel.training.featurizing import featurize_schedules
+
+MACHINE = costmodel.load_hardware("epyc-zen3")
+N = 256
+
+
+def ensemble(features, **network):
+    design, random = Design(features, Architecture(width=4, depth=1, members=2, **network)), np.random.default_rng(0)
+    weights = {name: np.stack([array, array]) for name, array in design.fresh(0).items()}
+    weights["output.kernel"] = random.normal(0, 0.05, weights["output.kernel"].shape).astype(np.float32)
+    return Model(design, weights, MACHINE)
+
+
+@pytest.fixture(scope="module")
+def sketch():
+    sketch = Sketch(costmodel.workload("matmul", n=N, m=N, k=N), "llvm -model=epyc-zen3")
+    i, j, k = sketch.loops("matmul")
+    (i0, i1), (j0, j1, j2) = sketch.split(i, "rows"), sketch.split(j, "blocks", "width")
+    sketch.reorder(i0, j0, j1, k, i1, j2)
+    sketch.vectorize(j2)
+    return sketch
+
+
+@pytest.fixture(scope="module")
+def pair(sketch):
+    return sketch.schedule([4, 2, 2]), sketch.schedule([4, 2, 16])
+
+
+@pytest.fixture(scope="module")
+def found(pair):
+    return explain(*pair, model=unfitted())
+
+
+@pytest.fixture
+def log(pair, tmp_path):
+    """Its times contradict the model."""
+    records = [Record.of(each, [seconds], 0, 1.0) for each, seconds in zip(pair[::-1], (0.004, 0.002))]
+    costmodel.write_log(path := tmp_path / "log.json", records)
+    unfitted().save(tmp_path / "model")
+    return path
+
+
+def textbook_ms(schedule):
+    """Work times cycles over the clock, in NumPy, from tables with the knobs folded in."""
+    features = Features(sets=("analytic",))
+    rows = featurize_schedules(features, [schedule], [1.0], MACHINE).rows.astype(float)
+    work = {name: (2 ** rows[:, features.names.index(f"analytic.{name}")] - 1).sum() for name in CYCLES}
+    return {name: work[name] * cycles / MACHINE.clock_ghz / 1e6 for name, (cycles, _) in CYCLES.items()}
+
+
+def test_each_cause_costs_its_work_times_its_cycles(pair, found):
+    for schedule, each in zip(pair, found["schedules"]):
+        expected = textbook_ms(schedule)
+        for cause, ms in each["by_cause"].items():
+            assert ms == pytest.approx(sum(expected[name] for name in CYCLES if CYCLES[name][1] == cause), rel=1e-3)
+        assert [row["store"] for row in each["by_store"]] == ["matmul"]
+        assert sum(row["ms"] for row in each["by_work"]) == pytest.approx(each["predicted_ms"])
+
+
+def test_advice_widens_a_narrow_vector_and_its_gain_is_real(sketch, found):
+    narrow = found["schedules"][0]
+    move = next(move for move in narrow["advice"] if move["knob"] == "width")
+    assert (move["from"], move["to"]) == (2, 4) and move["expected"] > 0
+    moved = sum(textbook_ms(sketch.schedule([4, 2, 4])).values())
+    assert move["gain"] == pytest.approx(math.log(narrow["predicted_ms"] / moved), abs=1e-3)
+
+
+def test_moves_keep_tiles_dividing_and_trade_within_a_full_split(sketch):
+    moves = list(_moves(sketch.schedule([N, 32, 8])))
+    assert sorted(map(list, map(dict.items, moves))) == [
+        [(0, 64)], [(1, 16)], [(1, 64), (2, 4)], [(2, 4)], [(2, 16), (1, 16)],
+    ]  # fmt: skip
+
+
+def test_the_comparison_accounts_for_the_whole_difference(found):
+    comparison, (narrow, wide) = found["comparison"], found["schedules"]
+    assert comparison["winner"] == 1 and comparison["knobs"] == {"width": [2, 16]} and comparison["same_sketch"]
+    assert sum(comparison["saved_by_cause"].values()) == pytest.approx(narrow["predicted_ms"] - wide["predicted_ms"])
+    assert comparison["saved_by_work"][0]["work"].replace("_", " ") in comparison["reason"]
+
+
+def test_equal_schedules_have_no_winner(pair):
+    assert explain(pair[0], pair[0], unfitted())["comparison"]["winner"] is None
+
+
+def test_the_roofline_counts_the_graph_and_the_machine(found):
+    roofline = found["schedules"][0]["roofline"]
+    assert roofline["flops"] == 2 * N**3 and roofline["bytes"] >= 3 * 4 * N**2
+    assert roofline["peak_gflops"] == 2 * 3.0 * 32
+
+
+def test_an_ensembles_stores_add_up_to_its_score(pair):
+    found = explain(pair[0], model=ensemble(Features(sets=("analytic",)), pooling="analytic"))
+    [each] = found["schedules"]
+    assert found["times_from"] == "model" and not found["notes"]
+    assert sum(row["ms"] for row in each["by_store"]) == pytest.approx(1e3 * math.exp(-each["score"]), rel=1e-3)
+
+
+def test_a_model_without_an_analytic_part_scores_but_does_not_time(pair, found):
+    plain = explain(pair[0], model=ensemble(Features(sets=("loop_block",)), pooling="sum"))
+    assert (plain["times_from"], plain["scores_from"]) == ("unfitted", "model")
+    assert "unfitted" in plain["notes"][0]
+    assert plain["schedules"][0]["by_cause"] == found["schedules"][0]["by_cause"]
+    assert plain["schedules"][0]["score"] != found["schedules"][0]["score"]
+
+
+def test_a_model_for_another_kind_of_machine_is_set_aside(pair, found):
+    moved = np.float32([[0.3 * name.startswith("gpu") for name in CYCLES]])
+    model = replace(unfitted(), weights=unfitted().weights | {"analytic.adjustment": moved})
+    assert knows(model, "gpu")
+    other = explain(pair[0], model=model)
+    assert other["scores_from"] == "unfitted" and "not trained on CPU" in other["notes"][0]
+    assert other["schedules"][0] == found["schedules"][0]
+
+
+def test_the_command_explains_the_fastest_record_and_compares_two(log):
+    pytest.importorskip("matplotlib")
+    command = ["explain", str(log), "--model", str(log.with_name("model"))]
+    [best] = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)["schedules"]
+    assert (best["name"], best["measured_ms"]) == ("line 2", 2.0)
+    plot = log.with_name("plot.png")
+    text = CliRunner().invoke(app, [*command, "--line", "1", "--line", "2", "--plot", str(plot)]).stdout
+    assert "Line 1 is predicted to be" in text and "measurements disagree" in text
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lines": [1, 2, 1]}, "two to compare"),
+        ({"lines": [9]}, "log.json:9: there is no record"),
+        ({"plot": "plot.txt"}, "must end in .png"),
+        ({"hardware": "v100"}, "is a GPU"),
+    ],
+)
+def test_bad_requests_say_what_to_do(log, options, message):
+    with pytest.raises(CostModelError, match=message):
+        explain_log(log, model=unfitted(), **options)
