@@ -40,7 +40,8 @@ def experiment(
     settings, recipes = load_experiment(path)
     logs = _Logs(path, settings.data, Path(data or path.parent), listed(workloads))
     plan = Plan(settings, recipes, logs.digest, Path(cache or folder / "cache").absolute())
-    wanted, grid = selected(settings, listed(only)), {}
+    wanted = selected(settings, listed(only))
+    grid: dict[tuple[str, str, int], jobs.Job] = {}
     for cell in settings.cells():
         try:
             grid |= {(*cell, seed): plan.job(*cell, seed) for seed in settings.seeds}

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def save_data(parts: Iterable[Dataset], path: Path) -> None:
     with files.atomic(path) as file:
         for part in parts:
             file.write(np.asarray(part.rows[np.arange(len(part.rows))], "<f4").tobytes())
-            kept.append(Dataset(**vars(part) | {"rows": np.zeros((len(part.rows), 0))}))
+            kept.append(replace(part, rows=np.zeros((len(part.rows), 0))))
     data = Dataset.join(kept)
     index = _Index(
         data.features, len(data.rows), data.records.tobytes(), list(data.files), list(data.tasks), data.hardware

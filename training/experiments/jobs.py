@@ -147,7 +147,8 @@ def _training_data(job: Job) -> Dataset:
 def _model(job: Job, progress: Progress | None) -> Model:
     model = job.model()
     if model is None:
-        data, init, start = _training_data(job), job.init and _model(job.init, progress), time.perf_counter()
+        init = _model(job.init, progress) if job.init else None
+        data, start = _training_data(job), time.perf_counter()
         model = fit(data, job.recipe, job.seed, init, progress)
         model.info["seconds"] = time.perf_counter() - start
         model.save(job.model_path)
