@@ -1,5 +1,7 @@
 """`costmodel tune`: find a fast, verified kernel."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +10,9 @@ import typer
 from costmodel.cli import options
 from costmodel.cli.collect import Packing, RunnerName, TargetText, What, read_sources
 from costmodel.cli.output import emit, say, table
+
+_LESS_OPTIMISING = "xla_cpu_disable_slp_vectorizer,xla_cpu_disable_loop_unrolling,xla_cpu_optimize_for_size"
+"""These cut a third from the search's compilation, but XLA takes them only from the environment."""
 
 
 def command(
@@ -30,6 +35,8 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Tune an operator, as in: costmodel tune matmul n=512 m=512 k=512 -o out. Or tune a network's task file."""
+    if "jax" not in sys.modules:
+        os.environ.setdefault("XLA_FLAGS", f"--xla_backend_extra_options={_LESS_OPTIMISING}")
     sources = read_sources(what, workloads)
     from costmodel.api.tune import tune
 

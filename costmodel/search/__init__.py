@@ -3,4 +3,7 @@
 from costmodel.search.knobs import sample
 from costmodel.search.space import sample_schedules, sketches
 
-__all__ = ["sample", "sample_schedules", "sketches"]
+sample_knobs = sample
+"""Its name in the top-level package, where `sample` alone would say too little."""
+
+__all__ = ["sample", "sample_knobs", "sample_schedules", "sketches"]
