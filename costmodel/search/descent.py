@@ -1,8 +1,8 @@
 """The jitted part of the gradient search: many starts of one sketch climb the score together, in log-tile space.
 
-Divisibility is a constraint on the step. Each start rounds a few directions onto the lattice of valid tilings, and
-takes the one along which its gradient rises fastest, so every point that is scored is a real schedule. Broken limits
-are a penalty, whose gradient leads back inside. After each step the best points so far become the starts.
+Divisibility is a constraint on the step. Each start is given a line through the lattice of valid tilings, and steps
+along it the way that its gradient rises, so every point that is scored is a real schedule. Broken limits are a penalty,
+whose gradient leads back inside. After each step the best points so far become the starts.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from costmodel.model.model import Design, Weights
 from costmodel.schedule.tables import Tables
 from costmodel.search.lattice import Lattice
 
-STARTS, STEPS, MOVES, REMEMBERED = 32, 3, 16, 512
+STARTS, STEPS, MOVES, REMEMBERED = 32, 3, 2, 512
 _PENALTY = 100.0
 
 

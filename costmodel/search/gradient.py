@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 
 from costmodel.schedule.sketch import Sketch
-from costmodel.search.descent import MOVES, STARTS, STEPS
+from costmodel.search.descent import STARTS, STEPS
 from costmodel.search.evolution import random_search
 from costmodel.search.knobs import Knobs, domain_of
 from costmodel.search.pool import Candidate, Pool
 
-_FRONT, _FRESH_SAMPLE, _NEIGHBOURS = 4, 16, 10
+_FRONT, _FRESH_SAMPLE, _NEIGHBOURS, _PATIENCE = 4, 16, 10, 3
 _FURTHER_SPLITS = (0.5, 0.15)
 """The chances that a move changes a second split, and a third."""
 
@@ -30,8 +30,9 @@ def gradient_search(pool: Pool) -> None:
 
 
 def _climb(pool: Pool, front: list[Candidate]) -> None:
-    """Descend over the knobs, then try the best knobs in the neighbouring sketches, until neither gains."""
-    while front and pool.left > 0:
+    """Descend over the knobs, then try the best knobs in the neighbouring sketches, until neither gains any more."""
+    idle = 0
+    while front and pool.left > 0 and idle < _PATIENCE:
         reached, sketch = front[0].score, front[0].schedule.sketch
         starts = np.unique(pool.carried([each.schedule for each in front], sketch), axis=0)
         front = _leaders(front + _descend(pool, sketch, starts))
@@ -40,8 +41,7 @@ def _climb(pool: Pool, front: list[Candidate]) -> None:
             leader = front[0].schedule
             other = pool.space.changed(leader.sketch, near[n])
             front = _leaders(front + pool.rate(other, pool.carried([leader], other)))
-        if front[0].score <= reached:
-            return
+        idle = idle + 1 if front[0].score <= reached else 0
 
 
 def _leaders(candidates: list[Candidate]) -> list[Candidate]:
@@ -55,7 +55,8 @@ def _descend(pool: Pool, sketch: Sketch, starts: Knobs) -> list[Candidate]:
         return []
     odds = 1 / np.arange(2, STARTS + 2) ** 2
     ranks = pool.rng.choice(STARTS, (steps, STARTS), p=odds / odds.sum())
-    moves = _moves(sketch, steps * STARTS * MOVES, pool.rng).reshape(steps, STARTS, MOVES, -1)
+    lines = _lines(sketch, steps * STARTS, pool.rng).reshape(steps, STARTS, 1, -1)
+    moves = np.concatenate([lines, -lines], axis=2)
     avoid = np.array(sorted(known, key=known.__getitem__, reverse=True), np.int64)
     return pool.note(sketch, *pool.objective.descend(sketch, starts, moves, ranks, avoid))
 
@@ -66,8 +67,8 @@ def _pairs(sketch: Sketch) -> list[tuple[int, int]]:
     return [pair for group in groups for pair in itertools.permutations((*group.columns, len(sketch.knobs)), 2)]
 
 
-def _moves(sketch: Sketch, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Random directions along the lattice, from which the gradient picks."""
+def _lines(sketch: Sketch, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Random lines along the lattice. Searching one at a time keeps the starts from all stepping over one cliff."""
     size, pairs = len(sketch.knobs), np.array(_pairs(sketch))
     moves, rows = np.zeros((count, size + 1)), np.arange(count)
     for share in (1, *_FURTHER_SPLITS):
