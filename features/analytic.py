@@ -9,23 +9,26 @@ from costmodel.features import physics_cpu, physics_gpu
 from costmodel.features.nest import LARGEST, Nests, slog
 from costmodel.features.physics import Body, power
 
+_FAR_STRIDE = 4096.0
 _LOOPS = ("inner0", "inner1", "inner2", "rolled0", "rolled1")
+_TRAITS = ("extent", "reduces", "writes", "reads", "write_stride", "read_stride")
 _COMMON = (
     "gpu", "clock_ghz", "iterations", "flops", "multiply_adds", "element_bytes", "integer", "reduction", "guards", "branches",
     "scalarised", "recomputation", "allocated_bytes", "outer_iterations", "unrolled", "unrolled_reduction", "vector_depth",
     "parallel_depth", "written_in_body", "read_in_body", "written_hoisted", "read_hoisted", "packed",
-    *(f"{loop}.{name}" for loop in _LOOPS for name in ("extent", "reduces", "writes", "reads")),
+    *(f"{loop}.{name}" for loop in _LOOPS for name in _TRAITS),
 )  # fmt: skip
 _MACHINE = (
-    "tasks", "core_use", "lanes", "lane_use", "lane_remainder", "vectorised", "automatic", "written_stride", "read_stride",
+    "tasks", "core_use", "lanes", "lane_use", "lane_remainder", "vectorised", "automatic", "lane_rolled", "lanes_4", "lanes_8", "lanes_16", "lanes_32", "lanes_64", "contested",
+    "written_stride", "read_stride",
     "contiguous_reads", "strided_reads", "broadcast_reads", "registers", "accumulators", "spilled", "code", "l1_traffic",
     "l2_traffic", "l3_traffic", "threads", "virtual_threads", "shared_bytes", "resident_blocks", "occupancy", "waves",
     "tail_use", "written_sectors", "read_sectors", "read_lanes", "conflicts", "runs", "barriers",
 )  # fmt: skip
 WORK = {
     "cpu": (
-        "vector_arithmetic", "automatic_arithmetic", "scalar_arithmetic", "dependency", "division", "math_call", "load",
-        "gather", "store", "scatter", "spill", "branch", "index", "loop", "l2", "l3", "memory", "launch", "allocation", "packing",
+        "vector_arithmetic", "automatic_arithmetic", "unrolled_arithmetic", "scalar_arithmetic", "dependency", "division", "math_call", "load",
+        "gather", "store", "scatter", "spill", "branch", "index", "loop", "false_sharing", "l2", "l3", "memory", "launch", "allocation", "packing",
     ),
     "gpu": (
         "arithmetic", "math_call", "dependency", "shared_load", "shared_store", "bank_conflict", "global_request", "l2_read",
@@ -41,8 +44,9 @@ NAMES = (*_COMMON, *_MACHINE, *_WORK_COLUMNS)
 def extract(nests: Nests, machine: Mapping[str, ArrayLike]) -> Float[Array, "column S N"]:
     """Columns that belong to the other kind of machine are 0."""
     gpu = "threads_per_core" in machine
-    body = Body(nests, machine["cache_line_bytes"])
-    quantities, work = (physics_gpu if gpu else physics_cpu).describe(body, machine)
+    physics = physics_gpu if gpu else physics_cpu
+    body = Body(nests, machine["cache_line_bytes"], physics.COMPILER_UNROLLS)
+    quantities, work = physics.describe(body, machine)
     found = _common(body) | quantities | {f"{'gpu' if gpu else 'cpu'}.{name}": value for name, value in work.items()}
     found |= {"gpu": gpu, "clock_ghz": machine["clock_ghz"]}
     columns = [
@@ -83,10 +87,11 @@ def _common(body: Body) -> dict[str, ArrayLike]:
         "packed": (nests.buffer["packed"] > 0).sum(1),
     }
     writes, reads = body.uses[:, :, 0], (body.uses * read).sum(2)
-    traits = jnp.stack([body.extent - 1, body.reduces + 0 * writes, writes, reads], 1)
+    strides = jnp.minimum(body.steps, _FAR_STRIDE) * body.uses
+    traits = jnp.stack(
+        [body.extent - 1, body.reduces + 0 * writes, writes, reads, strides[:, :, 0], (strides * read).max(2)], 1
+    )
     for loop in _LOOPS:
         weight = body.nth(body.serial * 1.0 if loop.startswith("inner") else body.rolled, int(loop[-1]))
-        found |= zip(
-            (f"{loop}.{name}" for name in ("extent", "reduces", "writes", "reads")), (weight[:, None] * traits).sum(0)
-        )
+        found |= zip((f"{loop}.{name}" for name in _TRAITS), (weight[:, None] * traits).sum(0))
     return found

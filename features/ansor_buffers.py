@@ -3,11 +3,11 @@
 "The first loop from the inside that ..." is everywhere a running product of gates, exact at integers.
 """
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from costmodel.features.nest import Nests, multiplied, slog
 
@@ -40,7 +40,7 @@ def _total(values: Array, axis: int) -> Array:
 def slots(view: View, count: int, cache_line: Array) -> Float[Array, "column S N"]:
     nests, element = view.nests, view.element
     total, no_loops = view.iterations[:, None], view.no_loops[:, None]
-    partners = list(_partners(nests))
+    partners = _Partners.of(nests)
     walked = _walk_outwards(view, partners)
     size = total * element
     unique = (no_loops + (1 - no_loops) * _first_region(view, partners)) * element
@@ -84,24 +84,32 @@ def _places(lines: Array, size: Array, real: Array) -> Array:
     return jnp.where(real, place, -1)
 
 
-def _partners(nests: Nests) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """Each earlier access to the same buffer: its store and slot [S, B]; by loop, its level there and how many it counts for."""
-    row = jnp.arange(len(nests.tables.partner))[:, None]
-    for partner in jnp.moveaxis(nests.tables.partner, 2, 0):
+class _Partners(NamedTuple):
+    """Earlier accesses to the same buffer: which they are, and by loop their level there and how many each counts for."""
+
+    store: Int[Array, "P S B"]
+    slot: Int[Array, "P S B"]
+    level: Int[Array, "L P S B"]
+    times: Int[Array, "L P S B 1"]
+
+    @classmethod
+    def of(cls, nests: Nests) -> "_Partners":
+        partner, row = jnp.moveaxis(nests.tables.partner, 2, 0), jnp.arange(len(nests.tables.partner))[:, None]
         store, slot = jnp.maximum(partner[..., 0] - 1, 0), partner[..., 1]
-        levels = nests.tables.before[:, row, store] * (partner[..., :1] > 0)
+        levels = nests.tables.before.at[:, row, store].get(mode="promise_in_bounds") * (partner[..., :1] > 0)
         update, initial = levels[..., 0] * (store != row), levels[..., 1] * (slot == 0)
         times = jnp.sign(update) + jnp.sign(initial)
-        yield store, slot, jnp.maximum(jnp.maximum(update, initial) - 1, 0), times[..., None]
+        return cls(store, slot, jnp.maximum(jnp.maximum(update, initial) - 1, 0), times[..., None])
 
 
-def _first_region(view: View, partners: list) -> Float[Array, "S B N"]:
+def _first_region(view: View, partners: _Partners) -> Float[Array, "S B N"]:
     """The region that the first store to touch a buffer under this store's outermost loop touches."""
-    whole = region = view.nests.touched[0]
-    for store, slot, _, times in reversed(partners):
-        unshared = jnp.where(times > 0, len(times), view.nests.level[..., None]).min(0)
-        under = jnp.where(view.nests.level[..., None] < unshared, view.exists[:, :, None], 0.0).max(0)
-        region = under * whole[store, slot] + (1 - under) * region
+    region, level = view.nests.touched[0], view.nests.level[..., None, None]
+    unshared = jnp.where(partners.times > 0, len(level), level).min(0)
+    under = jnp.where(level < unshared, view.exists[:, None, :, None], 0.0).max(0)
+    theirs = region.at[partners.store, partners.slot].get(mode="promise_in_bounds")
+    for n in reversed(range(len(under))):
+        region = under[n] * theirs[n] + (1 - under[n]) * region
     return region
 
 
@@ -118,24 +126,24 @@ def _run(nests: Nests) -> Float[Array, "S B N"]:
 def _gathered(view: View) -> tuple[Float[Array, "L S N"], Float[Array, "L S 1"]]:
     """Under each loop, over all the stores so far: the bytes touched, and the bytes of one element an access."""
     nests, first = view.nests, view.element[:, 0]
-    sources = ((view.bytes_touched, view.element.sum(1)), (nests.touched[:, :, 0] * first, first))
-    touched, one_each = 0, 0
-    for other in range(len(first)):
-        for kind, (by_loop, each) in enumerate(sources):
-            level = nests.tables.before[:, :, other, kind]
-            rows = by_loop[:, other].at[jnp.maximum(level - 1, 0)].get(mode="promise_in_bounds")
-            touched += jnp.where(level[..., None] > 0, rows, 0.0)
-            one_each += jnp.where(level[..., None] > 0, each[other], 0.0)
-    return touched, one_each  # type: ignore[return-value]
+    by_loop = jnp.stack(
+        [view.bytes_touched, nests.touched[:, :, 0] * first], 2
+    )  # of an update, and of an initial store
+    each, level = jnp.stack([view.element.sum(1), first], 1), nests.tables.before
+    where = jnp.maximum(level - 1, 0), jnp.arange(len(first))[:, None], jnp.arange(2)
+    rows, shared = by_loop.at[where].get(mode="promise_in_bounds"), level[..., None] > 0
+    return _total(jnp.where(shared, rows, 0.0).reshape(*level.shape[:2], -1, nests.batch), 2), (shared * each).sum(
+        (2, 3)
+    )
 
 
-def _walk_outwards(view: View, partners: list) -> dict[str, Array]:
+def _walk_outwards(view: View, partners: _Partners) -> dict[str, Array]:
     """Stride and reuse: each is settled by the first loop, from the inside, that has some property."""
     nests = view.nests
-    least, earlier = nests.touched, jnp.zeros((), jnp.int32)
-    for store, slot, level, times in partners:
-        least = jnp.where(times > 0, jnp.minimum(least, nests.touched[level, store, slot]), least)
-        earlier += times
+    theirs = nests.touched.at[partners.level, partners.store, partners.slot].get(mode="promise_in_bounds")
+    least, earlier = nests.touched, partners.times.sum(1)
+    for n in range(len(partners.store)):
+        least = jnp.where(partners.times[:, n] > 0, jnp.minimum(least, theirs[:, n]), least)
     per_store = (view.extent, view.exists, view.inside, view.innermost, *_gathered(view))
     per_buffer = (nests.uses, nests.read(nests.tables.stride), least, earlier.astype(jnp.float32))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from costmodel.features.batching import HardwareLike, Sketches, first, machine_of, over_knobs
+from costmodel.features.batching import HardwareLike, Sketches, first, machine_of, over_knobs, quickly_compiled
 from costmodel.features.nest import Nests
 from costmodel.features.sets import Features, Machine
 from costmodel.schedule.tables import Tables
@@ -17,18 +17,21 @@ Rows = tuple[Float[Array, "N S column"], Bool[Array, "N S"], Bool[Array, " N"]]
 """Features, zero in padding; which stores are real; which schedules are within the target's limits."""
 
 
-@partial(jax.jit, static_argnums=0)
-def rows(features: Features, machine: Machine, tables: Tables, knobs: Float[Array, "knob N"]) -> Rows:
+def _rows(features: Features, machine: Machine, tables: Tables, knobs: Float[Array, "knob N"]) -> Rows:
     nests = Nests(tables, knobs)
     columns = jnp.where(nests.mask, features.extract(nests, machine), 0.0)
     return columns.T, jnp.broadcast_to(nests.mask, columns.shape[1:]).T, nests.valid
 
 
-@partial(jax.jit, static_argnums=0)
-def rows_of_schedules(features: Features, machine: Machine, stacked: Tables) -> Rows:
-    """The same for a stack of tables that have their knobs folded in."""
-    found = jax.vmap(lambda tables: rows.__wrapped__(features, machine, tables, jnp.ones((1, 1))))(stacked)  # type: ignore[attr-defined]
+def _rows_of_schedules(features: Features, machine: Machine, stacked: Tables) -> Rows:
+    found = jax.vmap(lambda tables: _rows(features, machine, tables, jnp.ones((1, 1))))(stacked)
     return jax.tree.map(lambda array: array[:, 0], found)
+
+
+rows = jax.jit(_rows, static_argnums=0)
+rows_from_host = quickly_compiled(_rows)
+rows_of_schedules = quickly_compiled(_rows_of_schedules)
+"""The same for a stack of tables that have their knobs folded in."""
 
 
 def extract_features(

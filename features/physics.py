@@ -13,9 +13,6 @@ from costmodel.features.nest import Nests
 from costmodel.schedule.steps import THREADS, Kind
 from costmodel.schedule.tables import SCOPES
 
-COMPILER_UNROLLS = 8
-"""Statements of an innermost loop that a compiler unrolls unasked."""
-
 _LARGEST_LOG = 60.0
 
 
@@ -44,7 +41,8 @@ def inner_sum(values: Array) -> Array:
 class Body:
     """Each store as a compiler leaves it: vector lanes and unrolled loops form a body, which rolled loops repeat."""
 
-    def __init__(self, nests: Nests, cache_line: ArrayLike) -> None:
+    def __init__(self, nests: Nests, cache_line: ArrayLike, unasked: float) -> None:
+        """`unasked` is the number of statements up to which the compiler unrolls on its own."""
         self.nests, self.cache_line = nests, cache_line
         self.scope = {name: nests.buffer["scope"] == n for n, name in enumerate(SCOPES)}
         self.virtual = nests.is_kind(Kind.VTHREAD)
@@ -65,7 +63,7 @@ class Body:
         self.exists = jnp.minimum(self.extent - 1, 1.0)
         self.vector = nests.is_kind(Kind.VECTORIZE) * (1 - nests.fact("scalarised"))
         steps = self.log_extent * (1 - self.vector) * self.serial
-        asked = jnp.log2(jnp.maximum(nests.fact("auto_unroll"), COMPILER_UNROLLS))
+        asked = jnp.log2(jnp.maximum(nests.fact("auto_unroll"), unasked))
         fits = step(1 + 6 * (asked - steps - inner_sum(steps))) * ~nests.is_kind(Kind.VECTORIZE)
         self.unrolled = jnp.where(nests.is_kind(Kind.UNROLL) | self.virtual, 1.0, fits * self.serial)
         self.inside = self.unrolled + self.vector

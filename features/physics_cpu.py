@@ -8,6 +8,8 @@ from jaxtyping import Array, ArrayLike
 from costmodel.features.physics import Body, chunks, inner_sum, power, step
 from costmodel.schedule.steps import Kind
 
+COMPILER_UNROLLS = 32
+
 _IN_FLIGHT = 8.0
 """Independent accumulators that keep the arithmetic units busy."""
 
@@ -36,6 +38,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     branches = nests.count("float_branch", "int_branch", "guard_cmp", "reduce_guard_cmp")
     regular = (1 - step(strided.sum(1))) * (1 - (lane * body.reduces).sum(0)) * step(length / 2 - 1)
     automatic = (1 - marked) * regular * (1 - 0.5 * step(branches))
+    lane_rolled = (lane * body.rolled).sum(0)  # an unrolled loop is past the loop vectoriser, and packs far less well
     vectorised = marked + automatic
     density = vectorised * pieces / length + (1 - vectorised)  # instructions an element
 
@@ -65,6 +68,9 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     outer = power(body.total(nests.level < nests.store["outer_loops"]))
     held = nests.allocated * nests.element
     far = (body.footprints[0] * step(jnp.log2(1 + held / machine["l2_bytes"]))).sum(1)
+    period = jnp.maximum(nests.read(nests.tables.period) * nests.element[:, 0], 1.0)
+    interleaved = step(tasks - 1) * step(cores - 1) * step(held[:, 0] / period - 1) * (nests.store["outer_loops"] == 0)
+    contested = interleaved * jnp.minimum(2 * cores * machine["cache_line_bytes"] / period, 1.0)
     indexing = nests.count("int_div", "target_div")
     work = {
         "vector_arithmetic": iterations
@@ -72,7 +78,8 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         * density
         * marked
         * (machine["vector_bytes"] / machine["flops_per_cycle"]),
-        "automatic_arithmetic": iterations * arithmetic * pieces / length * automatic,
+        "automatic_arithmetic": iterations * arithmetic * pieces / length * automatic * lane_rolled,
+        "unrolled_arithmetic": iterations * arithmetic * automatic * (1 - lane_rolled),
         "scalar_arithmetic": iterations * arithmetic * (1 - vectorised),
         "dependency": iterations * density * stalled * step(1 - chains / _IN_FLIGHT) / chains,
         "division": iterations * density * nests.count("float_div"),
@@ -85,6 +92,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         "branch": iterations * density * branches,
         "index": body.bodies * share * indexing,
         "loop": trips.sum(0),
+        "false_sharing": touches[:, 0] * contested,
         "l2": l1 * share / machine["cache_line_bytes"],
         "l3": (l2 + far) * share / machine["cache_line_bytes"],
         "memory": l3 * machine["clock_ghz"] / machine["memory_gb_per_s"] * step(held.sum(1) / machine["l3_bytes"]),
@@ -101,6 +109,9 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         "lane_remainder": pieces * width - length,
         "vectorised": vectorised,
         "automatic": automatic,
+        "lane_rolled": lane_rolled,
+        **{f"lanes_{n}": 3 * step(1 - jnp.abs(jnp.log2(length / n))) * (1 - marked) for n in (4, 8, 16, 32, 64)},
+        "contested": 16 * contested,
         "written_stride": stride[:, 0] * moves[:, 0],
         "read_stride": (stride * moves * read).max(1),
         "contiguous_reads": ((moves - strided) * read).sum(1),

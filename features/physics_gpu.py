@@ -10,6 +10,7 @@ from costmodel.features.physics import Body, chunks, inner_sum, power, step
 from costmodel.schedule.steps import BLOCKS, THREADS
 from costmodel.schedule.walks import WARP
 
+COMPILER_UNROLLS = 16
 _BANKS = 32
 _BASE_REGISTERS = 24.0
 

@@ -12,6 +12,7 @@ from costmodel.schedule import scalar
 from costmodel.schedule.tables import FIRST_KNOB, LANES, Tables
 
 _INT_RANGE = 2.0**31 - 256
+_STEEPEST = 1e12
 Program = Int[Array, "level lane 4"]
 Registers = Float[Array, "register batch"]
 
@@ -63,7 +64,7 @@ def _interpret_jvp(primals: tuple, tangents: tuple) -> tuple[Registers, Register
     registers = _interpret(*primals)
 
     def slopes(code: Array) -> Array:
-        return _slopes(code[0, ..., None], _rows(registers, code[1]), _rows(registers, code[2]))
+        return _slopes(code[0, ..., None], *_rows(registers, code[1:]))
 
     def forwards(n: Array, file: Array) -> Array:
         code, at = program[n].T, start + n * LANES
@@ -109,23 +110,31 @@ def _execute(op: Int[Array, "lane 1"], real: Array, whole: Array) -> tuple[Array
     remainder = i - quotient * unit
     large = jnp.maximum(jnp.abs(a), jnp.abs(b))
     integral = (a == jnp.floor(a)) & (b == jnp.floor(b)) & (c == jnp.floor(c))
-    below = jnp.where((large < _INT_RANGE) & (large > 2.0**23), i < j, a < b - 0.5)
+    by_integers = (large < _INT_RANGE) & (large > 2.0**23)
+    below = jnp.where(by_integers, i < j, a < b - 0.5)
     first = jnp.where(op == scalar.MIN, (a < b) | below, a > b)
     results = {
         scalar.FMA: a * b + c,
         scalar.CEILDIV: jnp.where(ratio > 0, jnp.maximum(ratio, 1), ratio),
+        scalar.CHOOSE: a * b + (1 - a) * c,
+        scalar.EQUAL: jnp.where(by_integers, i == j, jnp.abs(a - b) < 0.5).astype(jnp.float32),
         scalar.LESS: below.astype(jnp.float32),
         scalar.DIVIDES: (remainder == 0).astype(jnp.float32),
         scalar.GATE: jnp.clip(a - 1, 0, 1),
     }
     value = _pick(op, results, jnp.where(first, a, b))
-    exact = _pick(op, {scalar.FMA: i * j + k, scalar.CEILDIV: quotient + (remainder > 0)}, jnp.where(first, i, j))
-    trusted = integral & (op <= scalar.CEILDIV) & ((op != scalar.CEILDIV) | (divisor < _INT_RANGE))
+    integers = {
+        scalar.FMA: i * j + k,
+        scalar.CEILDIV: quotient + (remainder > 0),
+        scalar.CHOOSE: jnp.where(i > 0, j, k),
+    }
+    exact = _pick(op, integers, jnp.where(first, i, j))
+    trusted = integral & (op <= scalar.CHOOSE) & ((op != scalar.CEILDIV) | (divisor < _INT_RANGE))
     fits = trusted & (jnp.abs(value) < _INT_RANGE)
     return jnp.where(fits, exact.astype(jnp.float32), value), jnp.where(trusted, exact, _nearest(value))
 
 
-def _slopes(op: Array, a: Array, b: Array) -> Array:
+def _slopes(op: Array, a: Array, b: Array, c: Array) -> Array:
     """Of the unrounded instructions, by each of the three operands. At a kink they lean towards the tilings that divide."""
     zero, divisor = jnp.zeros_like(a), jnp.maximum(b, 1.0)
     shrink = jnp.where((a <= 0) | (a >= divisor * (1 - 1e-6)), 1 / divisor, 0)
@@ -133,4 +142,5 @@ def _slopes(op: Array, a: Array, b: Array) -> Array:
     gate = jnp.where(a == 2, 0.5, (a >= 1) & (a < 2))
     by_a = {scalar.FMA: b, scalar.MIN: first, scalar.MAX: first, scalar.CEILDIV: shrink, scalar.GATE: gate}
     by_b = {scalar.FMA: a, scalar.MIN: 1 - first, scalar.MAX: 1 - first, scalar.CEILDIV: -shrink * a / divisor}
-    return jnp.stack([_pick(op, by_a, zero), _pick(op, by_b, zero), zero + (op == scalar.FMA)])
+    by_a[scalar.CHOOSE], by_b[scalar.CHOOSE] = jnp.clip(b - c, -_STEEPEST, _STEEPEST), a
+    return jnp.stack([_pick(op, by, zero) for by in (by_a, by_b, {scalar.FMA: zero + 1, scalar.CHOOSE: 1 - a})])

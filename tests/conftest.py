@@ -1,8 +1,23 @@
+import json
+import lzma
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+
+# Compiling dominates the suite's time, so tests and the commands that they start share one cache.
+os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache" / "home")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / "xla"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="rewrite the printed nests in tests/data/golden")
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +27,41 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference data in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """A sample of what TVM v0.8.0 computed: the path of its task file, its tasks, and its schedules."""
+    path = tmp_path_factory.mktemp("recorded") / "tasks.pkl"
+    path.write_bytes(lzma.decompress((DATA / "tvm-tasks.pkl.xz").read_bytes()))
+    tasks, schedules = (
+        lzma.decompress((DATA / f"tvm-{name}.jsonl.xz").read_bytes()) for name in ("tasks", "schedules")
+    )
+    return path, list(map(json.loads, tasks.splitlines())), list(map(json.loads, schedules.splitlines()))
+
+
+@pytest.fixture(scope="session")
+def measured(tmp_path_factory):
+    """A folder with tasks.pkl, and epyc-zen3/log.json: real measurements of four tasks."""
+    import costmodel
+
+    folder = tmp_path_factory.mktemp("measured")
+    costmodel.unpack_demo(folder)
+    lines = (folder / "test" / "test.json").read_text().splitlines(keepends=True)
+    (folder / "epyc-zen3").mkdir()
+    (folder / "epyc-zen3" / "log.json").write_text("".join(line for n in range(4) for line in lines[64 * n :][:24]))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs the command line, checks its exit status, and returns the finished process."""
+
+    def run(*args, status=0, **options):
+        done = subprocess.run(
+            [sys.executable, "-m", "costmodel", *map(str, args)], capture_output=True, text=True, **options
+        )
+        assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
+        return done
+
+    return run

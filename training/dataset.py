@@ -113,7 +113,10 @@ class Dataset:
         slot = np.arange(stores or max(int(records["stores"].max(initial=0)), 1))
         mask = slot < records["stores"][..., None]
         features = np.zeros((*mask.shape, self.rows.shape[1]), np.float32)
-        features[mask] = self.rows[(records["start"][..., None] + slot)[mask]]
+        numbers, flat = (records["start"][..., None] + slot)[mask], features.reshape(-1, features.shape[-1])
+        places = np.flatnonzero(mask)
+        for start in range(0, len(places), 2048):  # a little at a time, so that the copies stay in the cache
+            flat[places[start : start + 2048]] = self.rows[numbers[start : start + 2048]]
         return features, mask
 
 
@@ -130,6 +133,8 @@ class _Chained:
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         owner = np.searchsorted(self.starts, rows, "right") - 1
+        if len(rows) and owner.min() == owner.max():
+            return self.parts[owner[0]][rows - self.starts[owner[0]]]
         found = np.empty((len(rows), self.shape[1]), np.float32)
         for part in np.unique(owner):
             found[owner == part] = self.parts[part][rows[owner == part] - self.starts[part]]

@@ -98,7 +98,9 @@ class Featurizer:
             self._open = covering(
                 [bucket_of(tables)._replace(levels=max(len(tables.program), 1)).roomy(), *filter(None, [self._open])]
             )
-            return in_chunks(partial(extract.rows, self.features, machine), pad(tables, self._open), knobs, _CHUNK)
+            return in_chunks(
+                partial(extract.rows_from_host, self.features, machine), pad(tables, self._open), knobs, _CHUNK
+            )
         bucket = bucket_of(tables)
         if (
             self._open

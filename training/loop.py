@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
@@ -21,6 +22,7 @@ Progress = Callable[[int, int, str], None]
 """Told the steps done, the steps planned, and the latest validation result."""
 
 _LEAST_SPREAD = 0.3
+_FEW_RECORDS = 4000
 _WARM_UP = 0.05
 _MOST_VALIDATION = 50_000
 
@@ -41,6 +43,7 @@ def fit(
             "Nothing to learn from: no task has two measured records with different times. Give more logs."
         )
     data, settings = data.select(np.concatenate(groups)), recipe.training
+    settings = _adapted(settings, design, data)
     steps = round(settings.epochs * len(data) / (settings.tasks * settings.records))
     steps = min(max(steps, settings.min_steps), settings.max_steps)
     count, members, curves = design.network.members, [], []
@@ -57,8 +60,11 @@ def fit(
             if progress:
                 progress(member * steps + done, count * steps, note)
 
+        anchor = weights if init else {name: np.zeros(array.shape, np.float32) for name, array in weights.items()}
         rate = settings.learning_rate * (settings.fine_tune_rate if init else 1)
-        weights, curve = _fit_member(design, weights, data, mask, settings, steps, rate, (seed, member), report)
+        weights, curve = _fit_member(
+            design, weights, jax.device_put(anchor), data, mask, settings, steps, rate, (seed, member), report
+        )
         members.append(weights)
         curves.append(curve)
     info = {
@@ -74,6 +80,16 @@ def fit(
     )
 
 
+def _adapted(settings: Training, design: Design, data: Dataset) -> Training:
+    """More records need less weight decay. A score that is a log time must be sharper where times lie closer."""
+    decay = settings.weight_decay * min(1.0, (_FEW_RECORDS / len(data)) ** 0.5)
+    gap = 1.0
+    if design.network.pooling == "analytic":
+        logs = [np.log(data.records["time"][own[:: len(own) // 64 + 1]]) for _, own in data.by_task()]
+        gap = max(float(np.median([np.median(np.abs(each[:, None] - each)) for each in logs])), 0.1)
+    return msgspec.structs.replace(settings, weight_decay=decay, sharpness=settings.sharpness / gap)
+
+
 def _statistics(data: Dataset) -> Weights:
     """From at most 20,000 evenly spaced records. A column that hardly varies is not blown up."""
     rows, mask = data.padded(slice(None, None, max(len(data) // 10_000, 1)))
@@ -86,7 +102,7 @@ def _fit_member(
     design: Design, weights: Weights, data: Dataset, mask: np.ndarray, settings: Training,
     steps: int, rate: float, seed: tuple[int, int], report: Callable[[int, str], None],
 ) -> tuple[Weights, list[dict[str, Any]]]:  # fmt: skip
-    """The weights that validated best (the last, if nothing is held out), and the learning curve."""
+    """The last weights that validated within the tolerance of the best, and the learning curve."""
     single = design._replace(network=msgspec.structs.replace(design.network, members=1))
     sampler = Sampler(data.select(~mask), int(data.records["stores"].max()), settings.tasks, settings.records, seed)
     validation = data.select(np.flatnonzero(mask)[:: -(-int(mask.sum() + 1) // _MOST_VALIDATION)])
@@ -100,7 +116,7 @@ def _fit_member(
         )
         draw = np.uint32(hash((*seed, step)) % 2**32)
         weights, state, loss = take_step(
-            single, settings.loss, settings.mix_tasks, weights, state, sampler.batch(step), rates, draw
+            single, settings.loss, settings.mix_tasks, weights, anchor, state, sampler.batch(step), rates, draw
         )
         losses.append(loss)
         if (step + 1) * settings.checks // steps > step * settings.checks // steps:
@@ -109,11 +125,8 @@ def _fit_member(
             if not np.isfinite(curve[-1]["loss"]):
                 raise CostModelError("Training diverged. Lower `learning_rate` in the recipe.")
             losses, note = [], "" if figure is None else f"validation pairwise {figure:.3f}"
-            best, best_figure, waited = (
-                (weights, figure or 0, 0)
-                if figure is None or figure >= best_figure
-                else (best, best_figure, waited + 1)
-            )
+            best_figure = max(best_figure, figure or 0)
+            best, waited = (weights, 0) if (figure or 0) >= best_figure - settings.tolerance else (best, waited + 1)
             if waited >= settings.patience:
                 break
         report(step + 1, note)

@@ -18,7 +18,7 @@ _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 class Training(Config, frozen=True, kw_only=True):
     """A step ranks `records` records of each of `tasks` tasks. Training lasts `epochs` passes over the records,
-    within `min_steps` and `max_steps`, and stops early after `patience` checks without a better validation result."""
+    within `min_steps` and `max_steps`, and stops early after `patience` worse validation results in a row."""
 
     loss: Loss = "logistic"
     epochs: Annotated[float, msgspec.Meta(ge=0)] = 10
@@ -28,10 +28,11 @@ class Training(Config, frozen=True, kw_only=True):
     records: Annotated[int, msgspec.Meta(ge=2)] = 32
     learning_rate: Annotated[float, msgspec.Meta(gt=0)] = 2e-3
     weight_decay: Annotated[float, msgspec.Meta(ge=0)] = 0.01
+    """For up to 4,000 records; beyond that it falls with their square root."""
     noise: Annotated[float, msgspec.Meta(ge=0)] = 0.0
     """Standard deviation of the noise added to the standardised features, drawn once for each task of a step."""
     sharpness: Annotated[float, msgspec.Meta(gt=0)] = 1.0
-    """Multiplies the scores inside a rank loss."""
+    """Multiplies the scores inside a rank loss; with "analytic" pooling, in units of the typical gap in log time."""
     calibration: Annotated[float, msgspec.Meta(ge=0)] = 0.1
     """With "analytic" pooling, the weight of the error in log seconds."""
     mix_tasks: bool = False
@@ -40,6 +41,8 @@ class Training(Config, frozen=True, kw_only=True):
     split: Split = "task"
     checks: _Count = 10
     patience: _Count = 4
+    tolerance: _Share = 0.02
+    """A check counts as worse only if its pairwise accuracy is this far below the best: validation is noisy."""
     fine_tune_rate: Annotated[float, msgspec.Meta(gt=0)] = 0.3
     """Multiplies the learning rate when training starts from a model."""
 

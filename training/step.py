@@ -30,9 +30,17 @@ class Rates(NamedTuple):
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def step(
-    design: Design, loss: str, mix_tasks: bool, weights: Weights, state: Any, batch: Batch, rates: Rates, seed: Array
+    design: Design,
+    loss: str,
+    mix_tasks: bool,
+    weights: Weights,
+    anchor: Weights,
+    state: Any,
+    batch: Batch,
+    rates: Rates,
+    seed: Array,
 ) -> tuple[Weights, Any, Array]:
-    """The new weights, the optimiser's new state, and the loss before the step."""
+    """The new weights, the optimiser's new state, and the loss before the step. Weights decay towards `anchor`."""
 
     def judged(scores: Array, timed: bool) -> Array:
         lists = (scores * (1 if loss == "regression" else rates.sharpness), batch.log_times, batch.present)
@@ -61,5 +69,8 @@ def step(
     value, gradient = jax.value_and_grad(objective)(weights)
     updates, state = ADAM.update(gradient, state)
     decay = {name: rates.weight_decay * name.endswith("kernel") for name in weights}
-    moved = {name: w - rates.learning_rate * (updates[name] + decay[name] * w) for name, w in weights.items()}
+    moved = {
+        name: w - rates.learning_rate * (updates[name] + decay[name] * (w - anchor[name]))
+        for name, w in weights.items()
+    }
     return moved, state, value

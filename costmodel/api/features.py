@@ -1,5 +1,6 @@
 """`costmodel features`."""
 
+import zipfile
 from collections.abc import Sequence
 from typing import Unpack
 
@@ -26,7 +27,7 @@ def featurize(
     `features` is `[record, store, column]` and `mask` `[record, store]`, all false for an invalid schedule. `names`
     names the columns. By record there are `file`, `line`, `task` (a number into `task_keys`) and `time` (seconds, or NaN).
     """
-    sources = Sources(logs, **reading)
+    sources = Sources(logs, "analytic" in str(sets), **reading)
     from costmodel.features.extract import features_named
 
     data = sources.dataset(features_named(sets, buffers=buffers, cache_line=cache_line))
@@ -41,6 +42,11 @@ def featurize(
         "version": np.array(VERSION),
     }
     if output is not None:
-        with files.atomic(output) as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
+        with (
+            files.atomic(output) as file,
+            zipfile.ZipFile(file, "w") as archive,
+        ):  # np.savez cannot name an array `file`
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
     return arrays

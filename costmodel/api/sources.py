@@ -82,9 +82,12 @@ def _read_list(path: Path) -> Iterator[Path]:
 
 
 class Sources:
-    """Making one starts lowering the logs in worker processes, so do it before anything that imports JAX."""
+    """Making one starts lowering the logs in worker processes, so do it before anything that imports JAX.
 
-    def __init__(self, logs: Paths, **reading: Unpack[Reading]) -> None:
+    A caller that will not ask for the `analytic` features can save time with `physics=False`.
+    """
+
+    def __init__(self, logs: Paths, physics: bool = True, **reading: Unpack[Reading]) -> None:
         for name in reading.keys() - Reading.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {name!r}")
         self.reading = reading
@@ -99,7 +102,9 @@ class Sources:
                 f"{self.work_folders[0]} is a MetaSchedule work folder, and {other} is not part of one. Their features "
                 f"differ, so give only Ansor logs, or only work folders or their {_TVM_RECORDS}."
             )
-        self._lowered: Iterator[Lowered] = lower_logs([] if self.work_folders else self.paths, self.definitions)
+        self._lowered: Iterator[Lowered] = lower_logs(
+            [] if self.work_folders else self.paths, self.definitions, physics=physics
+        )
 
     def stream(self, features: "Features") -> Iterator["Dataset"]:
         """A data set for each log, in order. It can be read once. Work folders have TVM's features, not these."""

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Unpack
 
+from msgspec.structs import replace
+
 from costmodel import files
 from costmodel.api.progress import progress
 from costmodel.api.sources import Paths, Reading, Sources, report_unusable
@@ -36,6 +38,8 @@ def train(
 
     recipe, start = load_recipe(config), None if init is None else load_model(init)
     data = sources.dataset(start.features if start else recipe.features)
+    if sources.work_folders and recipe.network.pooling == "analytic":  # TVM's features have no physics to build on
+        recipe = replace(recipe, network=replace(recipe.network, pooling="time", depth=max(recipe.network.depth, 1)))
     if len(data) and (data.records["error"] != 0).all():
         raise CostModelError(
             f"{data.files[0]}: every measurement failed ({describe_errors(data.records['error'])}), so there is "

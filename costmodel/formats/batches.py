@@ -3,9 +3,14 @@ so it runs in light worker processes while the main one compiles."""
 
 import gc
 import itertools
+import multiprocessing
 import os
+import signal
+import sys
+import threading
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -14,12 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from costmodel.errors import CostModelError
-from costmodel.formats.catalog import Catalog, Definitions, UnknownWorkloadError, check_notes
-from costmodel.formats.log import DamagedArchiveError, Record, lines_of, parse_record
+from costmodel.formats import grouping
+from costmodel.formats.catalog import Catalog, Definitions, check_notes
+from costmodel.formats.log import DamagedArchiveError, Record, lines_of, parse_outcome, parse_record
 from costmodel.graph.graph import Graph
 from costmodel.hardware import Target
 from costmodel.schedule.state import State
-from costmodel.schedule.steps import Step, open_knobs
+from costmodel.schedule.steps import Step
 from costmodel.schedule.tables import Tables, bucket_of, covering, stack
 from costmodel.schedule.tabulate import tabulate
 
@@ -31,11 +37,12 @@ _SMALL_BYTES = 150_000
 
 
 class Piece(NamedTuple):
-    """Every `parts`-th block of a log's lines, from block number `part`."""
+    """Every `parts`-th block of a log's lines, from block number `part`. `physics` is as for `tabulate`."""
 
     path: str
     part: int = 0
     parts: int = 1
+    physics: bool = True
 
 
 class Problem(NamedTuple):
@@ -63,95 +70,117 @@ class Lowered:
 
 def lower_piece(piece: Piece, definitions: Definitions) -> Lowered:
     """Read and lower. A fault in the log becomes a `Problem`; only an unreadable file raises."""
-    result, collecting = Lowered(piece), gc.isenabled()
+    collecting = gc.isenabled()
     gc.disable()  # lowering makes many small objects that live until it ends, and tracing them would double its time
     try:
-        _lower(result, _grouped(result), definitions.catalog())
+        return _Lowering(piece, definitions.catalog()).run()
     finally:
         if collecting:
             gc.enable()
-    result.problems.sort()
-    return result
 
 
-Groups = dict[tuple[int, tuple[Step, ...]], list[tuple[int, Record, list[int]]]]
+class _Line(NamedTuple):
+    number: int
+    text: str
+    numbers: str
+    result: str
 
 
-def _grouped(result: Lowered) -> Groups:
-    path, part, parts = result.piece
-    groups: Groups = {}
-    try:
-        for number, text in lines_of(path):
-            if number // _BLOCK % parts != part:
-                continue
-            try:
-                record = parse_record(text, number)
-            except CostModelError as error:
-                result.problems.append(Problem(number, f"{path}:{number}: {error}."))
-                continue
-            task = result.tasks.setdefault((record.key, record.target), len(result.tasks))
-            steps, knobs = open_knobs(record.steps)
-            groups.setdefault((task, steps), []).append((len(result.line), record, knobs))
-            result.line.append(number)
-            result.time.append(record.time)
-            result.error.append(record.error)
-            result.task.append(task)
-    except DamagedArchiveError as error:
-        result.problems += [Problem(2**62, str(error))] if part == 0 else []
-    return groups
+class _Lowering:
+    def __init__(self, piece: Piece, catalog: Catalog) -> None:
+        self.piece, self.catalog, self.result = piece, catalog, Lowered(piece)
+        self.folded: dict[Target, list[tuple[int, Tables]]] = {}
+        self.faults: dict[Any, Problem] = {}
 
+    def run(self) -> Lowered:
+        for lines in self._groups():
+            for line in self._together(lines) if len(lines) >= SHARED else lines:
+                self._alone(line)
+        for each in self.folded.values():
+            for start in range(0, len(each), 1024):
+                positions, many = zip(*each[start : start + 1024])
+                self.result.folded.append((list(positions), stack(many, covering(map(bucket_of, many)))))
+        self.result.problems = sorted([*self.result.problems, *self.faults.values()])
+        return self.result
 
-def _lower(result: Lowered, groups: Groups, catalog: Catalog) -> None:
-    folded: dict[Target, list[tuple[int, Tables]]] = {}
-    faults: dict[tuple[int, Any], Problem] = {}
-
-    def fault(task: int, record: Record, error: CostModelError, count: int = 1) -> None:
-        """One message for all of a task's records that fail in one way."""
-        kind = type(error), "" if isinstance(error, UnknownWorkloadError) else str(error)[-40:]
-        first = faults.get((task, kind), Problem(record.line, f"{result.piece.path}:{record.line}: {error}", 0))
-        faults[task, kind] = first._replace(count=first.count + count)
-
-    for (task, steps), members in groups.items():
-        first = members[0][1]
+    def _groups(self) -> Iterable[list[_Line]]:
+        path, part, parts, _ = self.piece
+        groups: dict[str, list[_Line]] = {}
         try:
-            graph = catalog.graph(first.key)
-            tables, notes = _sketch_tables(graph, first.target, steps) if len(members) >= SHARED else (None, {})
+            for number, text in lines_of(path):
+                if number // _BLOCK % parts == part:
+                    skeleton, numbers, result = grouping.cut(text)
+                    groups.setdefault(skeleton, []).append(_Line(number, text, numbers, result))
+        except DamagedArchiveError as error:
+            self.result.problems += [Problem(2**62, str(error))] if part == 0 else []
+        return groups.values()
+
+    def _together(self, lines: list[_Line]) -> list[_Line]:
+        """Lower a sketch once for all its lines, and return those that need a closer look."""
+        outcomes = [parse_outcome(line.result) for line in lines]
+        odd = [line for line, outcome in zip(lines, outcomes) if outcome is None]
+        plain = [(line, outcome) for line, outcome in zip(lines, outcomes) if outcome]
+        try:
+            first = parse_record(plain[0][0].text) if plain else None
+            found = first and grouping.columns(first, [line.numbers for line, _ in plain])
+            if not (first and found):
+                return lines
+            tables, notes = _sketch_tables(self.catalog.graph(first.key), first.target, found.steps, self.piece.physics)
+        except CostModelError:
+            return lines
+        agrees = np.ones(len(plain), bool)
+        for step, extent in notes.items():
+            agrees &= (found.notes[step] == 0) | (found.notes[step] == extent)
+        task = self._task(first)
+        positions = [self._add(line.number, task, *outcome) for (line, outcome), keep in zip(plain, agrees) if keep]
+        if positions:
+            self.result.shared.append((positions, tables, found.knobs[agrees].astype(np.float32)))
+        return odd + [line for (line, _), keep in zip(plain, agrees) if not keep]
+
+    def _alone(self, line: _Line) -> None:
+        where = f"{self.piece.path}:{line.number}"
+        try:
+            record = parse_record(line.text, line.number)
         except CostModelError as error:
-            fault(task, first, error, len(members))
-            continue
-        sound = []
-        for position, record, knobs in members:
-            try:
-                if tables is None:
-                    state = State(graph, record.steps)
-                    check_notes(record, state.notes)
-                    folded.setdefault(record.target, []).append((position, tabulate(state, record.target)))
-                else:
-                    check_notes(record, notes)
-                    sound.append((position, knobs))
-            except CostModelError as error:
-                fault(task, record, error)
-        if tables is not None and sound:
-            result.shared.append(
-                ([position for position, _ in sound], tables, np.array([k for _, k in sound], np.float32))
+            self.result.problems.append(Problem(line.number, f"{where}: {error}."))
+            return
+        task = self._task(record)
+        position = self._add(line.number, task, record.time, record.error)
+        try:
+            state = State(self.catalog.graph(record.key), record.steps)
+            check_notes(record, state.notes)
+            self.folded.setdefault(record.target, []).append(
+                (position, tabulate(state, record.target, self.piece.physics))
             )
-    for each in folded.values():
-        for start in range(0, len(each), 1024):
-            positions, many = zip(*each[start : start + 1024])
-            result.folded.append((list(positions), stack(many, covering(map(bucket_of, many)))))
-    result.problems += faults.values()
+        except CostModelError as error:  # one message for all of a task's records that fail in one way
+            new = Problem(line.number, f"{where}: {error}", 0)
+            known = self.faults.get(kind := (task, str(error)[-40:]), new)
+            self.faults[kind] = min(known, new)._replace(count=known.count + 1)
+
+    def _task(self, record: Record) -> int:
+        return self.result.tasks.setdefault((record.key, record.target), len(self.result.tasks))
+
+    def _add(self, line: int, task: int, time: float, error: int) -> int:
+        result = self.result
+        result.line.append(line)
+        result.task.append(task)
+        result.time.append(time)
+        result.error.append(error)
+        return len(result.line) - 1
 
 
 @lru_cache(maxsize=256)
-def _sketch_tables(graph: Graph, target: Target, steps: tuple[Step, ...]) -> tuple[Tables, dict[int, int]]:
+def _sketch_tables(
+    graph: Graph, target: Target, steps: tuple[Step, ...], physics: bool
+) -> tuple[Tables, dict[int, int]]:
     state = State(graph, steps)
-    return tabulate(state, target), state.notes
+    return tabulate(state, target, physics), state.notes
 
 
-def pieces_of(paths: Sequence[str], workers: int) -> list[Piece]:
+def pieces_of(paths: Sequence[str], workers: int, physics: bool) -> list[Piece]:
     """A piece a file, or several when there are too few files to keep the workers busy."""
     parts = -(-workers // len(paths)) if paths and workers else 1
-    return [Piece(path, part, parts) for path in paths for part in range(parts)]
+    return [Piece(path, part, parts, physics) for path in paths for part in range(parts)]
 
 
 def default_workers(paths: Sequence[str]) -> int:
@@ -161,15 +190,37 @@ def default_workers(paths: Sequence[str]) -> int:
     return 0 if size < _SMALL_BYTES or cores < 2 else min(cores, 16)
 
 
-def lower_logs(paths: Sequence[str], definitions: Definitions, workers: int | None = None) -> Iterator[Lowered]:
-    """The pieces of these logs, in order. Workers start at once and run a bounded way ahead of the caller."""
-    workers = default_workers(paths) if workers is None else workers
-    pieces = iter(pieces_of(paths, workers))
-    if not workers:
-        return (lower_piece(piece, definitions) for piece in pieces)
+def _pool(workers: int) -> Any:
+    """Forked workers start at once, but a process that has loaded JAX or runs threads cannot safely fork."""
     import loky
 
-    pool = loky.get_reusable_executor(workers, timeout=5, env={"OPENBLAS_NUM_THREADS": "1"})
+    forks = sys.platform == "linux" and "jax" not in sys.modules and threading.active_count() == 1
+    context = multiprocessing.get_context("fork") if forks else None
+    return loky.ProcessPoolExecutor(workers, context=context, initializer=_follow, initargs=(os.getpid(),))
+
+
+def _follow(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and end when it does."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.name == "posix":
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def lower_logs(
+    paths: Sequence[str], definitions: Definitions, workers: int | None = None, physics: bool = True
+) -> Iterator[Lowered]:
+    """The pieces of these logs, in order. Workers start at once and run a bounded way ahead of the caller."""
+    workers = default_workers(paths) if workers is None else workers
+    pieces = iter(pieces_of(paths, workers, physics))
+    if not workers:
+        return (lower_piece(piece, definitions) for piece in pieces)
+    pool = _pool(workers)
     pending = deque(pool.submit(lower_piece, piece, definitions) for piece in itertools.islice(pieces, 64 * workers))
 
     def results() -> Iterator[Lowered]:
@@ -178,7 +229,6 @@ def lower_logs(paths: Sequence[str], definitions: Definitions, workers: int | No
                 pending.extend(pool.submit(lower_piece, piece, definitions) for piece in itertools.islice(pieces, 1))
                 yield pending.popleft().result()
         finally:
-            for future in pending:
-                future.cancel()
+            pool.shutdown(wait=False, kill_workers=bool(pending))
 
     return results()

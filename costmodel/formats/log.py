@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -60,8 +60,7 @@ class Record(msgspec.Struct, frozen=True):
     @property
     def time(self) -> float:
         """The mean time; NaN if the measurement failed, was never made, or is not a positive number."""
-        usable = not self.error and self.costs and all(0 <= cost < FAILED_COST for cost in self.costs)
-        return (usable and sum(self.costs) / len(self.costs)) or math.nan
+        return _time(self.costs, self.error)
 
     def to_json(self) -> str:
         """The record as a line of a v0.6 log, without the newline."""
@@ -69,6 +68,11 @@ class Record(msgspec.Struct, frozen=True):
         task = [self.key, target.text, target.limits, self.host, target.layout_rewrite, self.input_names]
         result = [self.costs, self.error, self.wall_seconds, self.timestamp]
         return json.dumps(msgspec.to_builtins({"i": [task, [[], self.steps]], "r": result, "v": _VERSIONS[-1]}))
+
+
+def _time(costs: tuple[float, ...], error: int) -> float:
+    usable = not error and costs and min(costs) >= 0 and max(costs) < FAILED_COST
+    return (usable and sum(costs) / len(costs)) or math.nan
 
 
 def describe_errors(codes: Iterable[int]) -> str:
@@ -86,14 +90,26 @@ class _Task(msgspec.Struct, array_like=True, frozen=True):
     input_names: tuple[str, ...] = ()
 
 
-class _Line(msgspec.Struct):
-    i: tuple[_Task, tuple[Any, tuple[Step, ...]]]
-    r: tuple[tuple[float, ...], int, int | float, int | float]
+class _Outcome(msgspec.Struct):
+    r: tuple[tuple[float, ...], Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)], int | float, int | float]
     v: str = _VERSIONS[0]
 
 
-_DECODER = msgspec.json.Decoder(_Line)
+class _Line(_Outcome, kw_only=True):
+    i: tuple[_Task, tuple[Any, tuple[Step, ...]]]
+
+
+_DECODER, _OUTCOME_DECODER = msgspec.json.Decoder(_Line), msgspec.json.Decoder(_Outcome)
 _target = lru_cache(maxsize=256)(Target.parse)
+
+
+def parse_outcome(text: str) -> tuple[float, int] | None:
+    """The time and the error code in a line's tail, `{"r": ..., "v": ...}`; None unless all is in order."""
+    try:
+        outcome = _OUTCOME_DECODER.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return (_time(*outcome.r[:2]), outcome.r[1]) if outcome.v in _VERSIONS else None
 
 
 def parse_record(text: str, line: int = 0) -> Record:

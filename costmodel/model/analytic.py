@@ -14,6 +14,7 @@ CAUSES = ("compute", "l1", "l2", "l3", "memory", "overhead")
 CYCLES = {
     "cpu.vector_arithmetic": (0.5, "compute"),
     "cpu.automatic_arithmetic": (1.0, "compute"),
+    "cpu.unrolled_arithmetic": (0.25, "compute"),
     "cpu.scalar_arithmetic": (0.5, "compute"),
     "cpu.dependency": (4.0, "compute"),
     "cpu.division": (5.0, "compute"),
@@ -26,6 +27,7 @@ CYCLES = {
     "cpu.branch": (1.0, "overhead"),
     "cpu.index": (0.5, "overhead"),
     "cpu.loop": (1.0, "overhead"),
+    "cpu.false_sharing": (10.0, "l2"),
     "cpu.l2": (2.0, "l2"),
     "cpu.l3": (4.0, "l3"),
     "cpu.memory": (1.0, "memory"),

@@ -22,13 +22,13 @@ class Architecture(Config, frozen=True, kw_only=True):
     """`pooling` says what a store's output is.
 
     "sum": a part of the score. "time": the logarithm of a part of the time. "residual": a vector, summed over the stores
-    and passed through two residual layers, as in TenSet. "analytic": the logarithm of a factor on the analytic model's
-    time for that store; with `depth = 0` that is the analytic model alone.
+    and passed through two residual layers, as in TenSet. "analytic": the logarithms of factors on
+    the analytic model's time for that store, one for each kind of work; `depth = 0` leaves the analytic model alone.
     """
 
     width: Annotated[int, msgspec.Meta(ge=1, le=8192)] = 128
     depth: Annotated[int, msgspec.Meta(ge=0, le=64)] = 2
-    pooling: Literal["sum", "time", "residual", "analytic", "terms"] = "sum"
+    pooling: Literal["sum", "time", "residual", "analytic"] = "sum"
     members: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
 
 
@@ -44,19 +44,15 @@ class Network(nnx.Module):
             return nnx.Linear(inputs, outputs, precision=_PRECISION, rngs=rngs, **options)  # type: ignore[arg-type]
 
         sizes = [len(columns)] + [shape.width] * shape.depth
-        physical = shape.pooling in ("analytic", "terms")
+        physical = shape.pooling == "analytic"
         self.pooling = shape.pooling
         self.mean, self.scale = Statistic(jnp.zeros(len(columns))), Statistic(jnp.ones(len(columns)))
         self.layers = nnx.List([linear(a, b) for a, b in zip(sizes, sizes[1:])])
         self.residual = nnx.List([linear(sizes[-1], sizes[-1]) for _ in range(2 * (shape.pooling == "residual"))])
         self.analytic = AnalyticModel(columns) if physical else None
-        if physical:
+        if physical:  # it starts as the analytic model, with every factor at 1
             self.output = (
-                linear(
-                    sizes[-1], len(CYCLES) + 1 if shape.pooling == "terms" else 1, kernel_init=nnx.initializers.zeros
-                )
-                if shape.depth
-                else None
+                linear(sizes[-1], 1 + len(CYCLES), kernel_init=nnx.initializers.zeros) if shape.depth else None
             )
         else:
             self.output = linear(sizes[-1], 1)
@@ -76,7 +72,7 @@ class Network(nnx.Module):
         if self.output is None or not corrected:
             return seconds
         factor = self.output(self.hidden(row, noise))
-        return seconds * jnp.exp(jnp.clip(factor[0] + (factor[1:] if len(factor) > 1 else 0), -_FARTHEST, _FARTHEST))
+        return seconds * jnp.exp(jnp.clip(factor[0] + factor[1:], -_FARTHEST, _FARTHEST))
 
     def log_time(
         self, rows: Float[Array, "column S"], mask: Bool[Array, " S"], noise: ArrayLike = 0.0, corrected: bool = True

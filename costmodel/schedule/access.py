@@ -20,8 +20,13 @@ def uses(index: Index) -> dict[Loop, Value]:
 
 
 def spans(indices: list[Index], depth: int) -> list[Value]:
-    """Entry `n`: the length of the range that these indices cover while loop `n` and those inside it run."""
+    """Entry `n`: the length of the range that these indices cover while loop `n` and those inside it run.
+
+    It may stop short where the rest would be 1.
+    """
     first = indices[0]
+    if len(indices) == 1 and not first.terms:
+        return []
     if len(indices) == 1 and all(type(term) is Digit for term in first.terms):
         size: Value = 1
         row = [size] * depth
@@ -41,11 +46,13 @@ def spans(indices: list[Index], depth: int) -> list[Value]:
 
 def present(term: Term, c: Value) -> Value:
     """The flag that a term is left in its index. Unlike `Digit.live` it has no slope."""
-    return nonzero(c) * less(1, term.extent) if isinstance(term, Digit) else nonzero(c)
+    return term.present if c == 1 else nonzero(c) * term.present
 
 
 def merged(index: Index) -> dict[Term, Value]:
     """The flag, for each digit, that TVM merges it into the next digit of its fused loop: `x // 4 * 4 + x % 4` is `x`."""
+    if len(index.terms) < 2:
+        return {}
     if "merged" not in index.memo:
         found: dict[Term, Value] = {}
         digits = [(term, c) for term, c in index.terms.items() if isinstance(term, Digit) and term.fused]
@@ -72,7 +79,12 @@ def coefficients(index: Index) -> dict[Loop, Value]:
 def _coefficients(index: Index) -> dict[Loop, Value]:
     if len(index.terms) == 1 and type(only := next(iter(index.terms))) is Digit:
         return {only.loop: abs(index.terms[only])}
-    gone, last, steepest = merged(index), _last_factor(index), 0
+    last = _last_factor(index)
+    if len(index.loops()) == len(index.terms) and all(
+        type(t) is Digit and limits(c)[0] > 0 for t, c in index.terms.items()
+    ):
+        return {term.loops[0]: minimum(last, c) for term, c in index.terms.items()}
+    gone, steepest = merged(index), 0
     mentions: dict[Loop, list[tuple[Value, Value]]] = {}
     subtracted = []
     for term, c in index.terms.items():
@@ -114,7 +126,8 @@ def _last_factor(index: Index) -> Value:
     """The least coefficient above 1."""
     last: Value = _FAR
     for term, c in index.terms.items():
-        last = minimum(last, choose(present(term, c) * less(1, c), c, _FAR))
+        if c != 1:
+            last = minimum(last, choose(present(term, c) * less(1, c), c, _FAR))
     return last
 
 

@@ -1,6 +1,6 @@
 """How many operations of each kind a store holds once TVM has simplified it."""
 
-from costmodel.graph.expr import COMPARISONS, LOGICAL, Binary, Call, Cast, Const, Expr, Load, Not, Select, is_float
+from costmodel.graph.expr import COMPARISONS, LOGICAL, Binary, Call, Cast, Const, Expr, Load, Not, Select, Var, is_float
 from costmodel.schedule.access import merged, present
 from costmodel.schedule.index import Digit, Index, Part, Term
 from costmodel.schedule.nest import Block
@@ -92,6 +92,8 @@ class Counter:
     def _visit(self, node: Expr, weight: Value) -> None:
         if not weight or isinstance(node, Const):
             return
+        if isinstance(node, Var):
+            return self._add(_INT, index_operations(self.block.values[node]), weight)  # type: ignore[index]
         if node.dtype == "bool":
             weight = weight * (1 - self._always(node))
             if (difference := self._proofs[node][1]) is not None:

@@ -32,10 +32,11 @@ class Digit:
     `above` is the product of the extents fused outside it, and `rank` grows from the outermost digit of a nest inwards.
     """
 
-    __slots__ = ("above", "below", "extent", "fused", "live", "loop", "loops", "rank")
+    __slots__ = ("above", "below", "extent", "fused", "live", "loop", "loops", "present", "rank")
 
     def __init__(self, loop: Loop, extent: Value, below: Value, above: Value, position: int) -> None:
         self.loop, self.extent, self.below, self.above = loop, extent, below, above
+        self.present = less(1, extent)
         self.fused = below != 1 or above != 1
         self.loops, self.live, self.rank = (loop,), gate(extent), (loop.depth, position)
 
@@ -47,7 +48,7 @@ class Part:
     """`base // by`, or with `modulo` set, `base % by`."""
 
     __slots__ = ("base", "by", "loops", "modulo")
-    live = 1
+    live = present = 1
 
     def __init__(self, base: Index, by: Value, modulo: bool) -> None:
         self.base, self.by, self.modulo, self.loops = base, by, modulo, base.loops()
@@ -94,10 +95,12 @@ class Index:
         return Index(self.terms, self.constant + by) if by else self
 
     def loops(self) -> tuple[Loop, ...]:
-        return tuple(dict.fromkeys(loop for term in self.terms for loop in term.loops))
+        return tuple({loop: None for term in self.terms for loop in term.loops})
 
     def bounds(self, depth: int = 0) -> tuple[Value, Value]:
         """The least and greatest value while the loops from `depth` inwards run, and those outside stay at 0."""
+        if not self.terms:
+            return self.constant, self.constant
         if depth not in self._bounds:
             low = high = self.constant
             for term, c in self.terms.items():

@@ -99,6 +99,8 @@ def _build_loops(block: Block, paths: dict[Iterator, tuple[Block, int]]) -> None
     block.offsets = {axis: values[root] for axis, root in stage.roots.items()}
     for axis, (start, size) in zip(op.axis, block.region):
         value = block.values[axis] = start + block.offsets[axis]
+        if start is ZERO and size == stage.domain[axis]:
+            continue
         low, high = start.bounds()
         _guard(block.guards, Guard(value, 0, True, False, less(low, 0)))
         _guard(block.guards, Guard(value, stage.domain[axis], False, False, less(stage.domain[axis], high + size)))
@@ -135,7 +137,7 @@ def _pass_up(
                 for term, c in values[part].terms.items():
                     terms[term] = terms.get(term, 0) + c * stride
                 constant, stride = constant + values[part].constant * stride, stride * extents[part]
-            value, size = Index(terms, constant), extents[relation.whole]
+            value, size = Index(terms, constant) if terms or constant else ZERO, extents[relation.whole]
             values[relation.whole] = value
             own, inherited = less(size, stride), overshoots.get(parts[0], 0)
             if own or inherited:

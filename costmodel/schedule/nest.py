@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from costmodel.graph.expr import Axis, Expr
 from costmodel.graph.tensor import Operation
-from costmodel.schedule.index import Index, constant, index_of
+from costmodel.schedule.index import ZERO, Index, constant, index_of
 from costmodel.schedule.region import Span, relax, whole
 from costmodel.schedule.scalar import Tape, Value, minimum
 from costmodel.schedule.stage import Stage
@@ -76,7 +76,8 @@ class Block:
         for axis, offset in self.offsets.items():
             start, size = ranges.get(axis) or (constant(axis.start), self.stage.domain[axis])
             own = whole(size) if running else relax(offset, fixed)
-            spans[axis] = relax(start, fixed).plus(Span(own.start, minimum(size, own.size)))
+            own = own if running else Span(own.start, minimum(size, own.size))
+            spans[axis] = own if start is ZERO else relax(start, fixed).plus(own)
         for axis, value in self.values.items():
             if axis not in spans:  # a reduction axis that rfactor replaced
                 spans[axis] = relax(value, fixed).clipped(axis.extent)

@@ -1,11 +1,11 @@
 """From a tape to a register program: levels of independent instructions, which the extractor runs in order."""
 
-import heapq
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.schedule.scalar import DIVIDES, KNOB, LESS, Symbol, Tape, Value
+from costmodel.schedule.scalar import KNOB, Symbol, Tape, Value
 from costmodel.schedule.tables import LANES
 
 _LARGEST = 2**100  # keeps products of constants finite in float32
@@ -24,60 +24,49 @@ class Program(NamedTuple):
 def assemble(tape: Tape, wanted: list[Value]) -> Program:
     """The instructions that `wanted` needs, and no others."""
     distinct = dict.fromkeys(wanted)
-    sloped = _sloped(tape)
-    levels = _levels(tape, [value for value in distinct if isinstance(value, Symbol)], sloped) if tape.symbols else []
+    levels = _levels(tape, [value for value in distinct if isinstance(value, Symbol)]) if tape.symbols else []
     operands = [arg for level in levels for symbol in level for arg in symbol.args]
     head = dict.fromkeys([0, 1, *tape.knobs, *(value for value in (*distinct, *operands) if isinstance(value, int))])
     register: dict[Value, int] = {value: n for n, value in enumerate(head)}
-    code = np.zeros((len(levels), LANES, 4), np.int32)
     for n, level in enumerate(levels):
-        code[n, : len(level)] = [(symbol.op, *map(register.get, symbol.args), 0, 0)[:4] for symbol in level]
-        register.update((symbol, len(head) + n * LANES + lane) for lane, symbol in enumerate(level))
+        register.update(zip(level, itertools.count(len(head) + n * LANES)))
+    placed = [symbol for level in levels for symbol in level]
+    code = np.zeros((len(levels) * LANES, 4), np.int32)
+    if placed:
+        rows = [(symbol.op, *map(register.get, symbol.args), 0, 0)[:4] for symbol in placed]
+        code[[register[symbol] - len(head) for symbol in placed]] = rows
     numbers = [max(-_LARGEST, min(value, _LARGEST)) if isinstance(value, int) else 1 for value in head]
     return Program(
         np.array(numbers, np.float32),
         np.array([number & 0xFFFFFFFF for number in numbers], np.uint32).view(np.int32),
-        code,
+        code.reshape(-1, LANES, 4),
         np.fromiter(map(register.__getitem__, wanted), np.int32, len(wanted)),
-        max((n for n, level in enumerate(levels, 1) if any(sloped[symbol.number] for symbol in level)), default=0),
+        max((n for n, level in enumerate(levels, 1) if any(symbol.sloped for symbol in level)), default=0),
     )
 
 
-def _sloped(tape: Tape) -> list[bool]:
-    """Which symbols depend on a knob other than through a flag that jumps."""
-    sloped: list[bool] = []
-    for symbol in tape.symbols:
-        inherited = any(isinstance(arg, Symbol) and sloped[arg.number] for arg in symbol.args)
-        sloped.append(symbol.op == KNOB or (inherited and symbol.op not in (LESS, DIVIDES)))
-    return sloped
-
-
-def _levels(tape: Tape, wanted: list[Symbol], sloped: list[bool]) -> list[list[Symbol]]:
-    """List scheduling. Of the instructions that are ready, those that a gradient needs go first, so that its pass is
-    short; then those with the longest chain of dependants."""
+def _levels(tape: Tape, wanted: list[Symbol]) -> list[list[Symbol]]:
+    """Each instruction takes the first free lane after its operands. Those that a gradient needs choose first, so that
+    its pass is short; then those with the longest chain of dependants."""
     height = [0] * len(tape.symbols)
-    waiting = [0] * len(tape.symbols)
-    users: list[list[int]] = [[] for _ in tape.symbols]
     for symbol in wanted:
-        height[symbol.number] = 1 + len(height) * sloped[symbol.number]
-    ready = []
+        height[symbol.number] = 1 + len(height) * symbol.sloped
+    needed = []
     for symbol in reversed(tape.symbols):
-        n = symbol.number
-        if height[n] and symbol.op != KNOB:
-            for arg in symbol.args:
-                if isinstance(arg, Symbol) and arg.op != KNOB:
-                    height[arg.number] = max(height[arg.number], height[n] + 1)
-                    users[arg.number].append(n)
-                    waiting[n] += 1
-            if not waiting[n]:
-                ready.append((-height[n], n))
-    heapq.heapify(ready)
-    levels = []
-    while ready:
-        level = [heapq.heappop(ready)[1] for _ in range(min(LANES, len(ready)))]
-        levels.append([tape.symbols[n] for n in level])
-        for user in (user for n in level for user in users[n]):
-            waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, (-height[user], user))
-    return levels
+        if (own := height[symbol.number]) and symbol.op != KNOB:
+            needed.append(symbol)
+            for operand in symbol.inputs:
+                if height[operand] <= own:
+                    height[operand] = own + 1
+    needed.sort(key=lambda symbol: -height[symbol.number])
+    levels: list[list[Symbol]] = [[] for _ in range(len(needed) + 1)]
+    after, first_free = [0] * len(tape.symbols), 0
+    for symbol in needed:
+        level = max(first_free, *map(after.__getitem__, symbol.inputs))
+        while len(levels[level]) == LANES:
+            level += 1
+        levels[level].append(symbol)
+        after[symbol.number] = level + 1
+        while len(levels[first_free]) == LANES:
+            first_free += 1
+    return [level for level in levels if level]

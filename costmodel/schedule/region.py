@@ -66,7 +66,8 @@ def relax(index: Index, fixed: Collection[Loop]) -> Span:
     moving = [term for term in index.terms if not all(loop in fixed for loop in term.loops)]
     if not moving:
         return Span(index, 1)
-    start = Index({term: c for term, c in index.terms.items() if term not in moving}, index.constant)
+    staying = {term: c for term, c in index.terms.items() if term not in moving}
+    start = Index(staying, index.constant) if staying else constant(index.constant)
     size: Value = 1
     for digit in sorted((term for term in moving if isinstance(term, Digit)), key=lambda d: d.rank, reverse=True):
         c = index.terms[digit]

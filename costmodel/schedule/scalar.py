@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import TypeAlias
 
-# The instructions. FMA is a * b + c; LESS, DIVIDES and GATE give 0 or 1 at integers.
-FMA, MIN, MAX, CEILDIV, LESS, DIVIDES, GATE, KNOB = range(8)
+# The instructions. FMA is a * b + c, and CHOOSE a * b + (1 - a) * c. The last four give 0 or 1 at integers.
+FMA, MIN, MAX, CEILDIV, CHOOSE, GATE, LESS, EQUAL, DIVIDES, KNOB = range(10)
 _HUGE = 2**62
 
 
@@ -22,13 +22,20 @@ class Symbol:
     Those let lowering see that a tile split by its own lengths leaves outer loops of extent 1.
     """
 
-    __slots__ = ("args", "cap", "factors", "high", "low", "number", "op", "scale", "tape")
+    __slots__ = ("args", "cap", "factors", "high", "inputs", "low", "number", "op", "scale", "sloped", "tape")
 
     def __init__(self, tape: Tape, op: int, args: tuple[Value, ...], low: int, high: int) -> None:
-        self.tape, self.op, self.args, self.low, self.high = tape, op, args, max(low, -_HUGE), min(high, _HUGE)
+        self.tape, self.op, self.args = tape, op, args
+        self.low, self.high = low if low > -_HUGE else -_HUGE, high if high < _HUGE else _HUGE
         self.number, self.scale = len(tape.symbols), 1
         self.factors: tuple[int, ...] = (self.number,)
         self.cap: tuple[int, ...] | None = self.factors
+        self.inputs: list[int] = []
+        self.sloped: bool = op == KNOB  # depends on a knob other than through a flag that jumps
+        for arg in args:
+            if isinstance(arg, Symbol):
+                self.inputs.append(arg.number)
+                self.sloped |= arg.sloped and op < LESS
         tape.symbols.append(self)
 
     def __add__(self, other: Value) -> Value:
@@ -64,7 +71,9 @@ class Symbol:
         return self * -1
 
     def __sub__(self, other: Value) -> Value:
-        return 0 if other is self else self + -other
+        if isinstance(other, int):
+            return self + -other
+        return 0 if other is self else self.tape.fma(other, -1, self)
 
     def __rsub__(self, other: int) -> Value:
         return self.tape.fma(self, -1, other)
@@ -100,9 +109,11 @@ class Tape:
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         if b == 1 and not c:
             return a
+        if (known := self._known.get((FMA, (a, b, c)))) is not None:
+            return known
         (a0, a1), (b0, b1), (c0, c1) = limits(a), limits(b), limits(c)
-        corners = a0 * b0, a0 * b1, a1 * b0, a1 * b1
-        return self.record(FMA, (a, b, c), min(corners) + c0, max(corners) + c1)
+        corners = (a0 * b0, a1 * b1) if a0 >= 0 <= b0 else sorted((a0 * b0, a0 * b1, a1 * b0, a1 * b1))
+        return self.record(FMA, (a, b, c), corners[0] + c0, corners[-1] + c1)
 
 
 def limits(a: Value) -> tuple[int, int]:
@@ -167,7 +178,10 @@ def less(a: Value, b: Value) -> Value:
 
 
 def equal(a: Value, b: Value) -> Value:
-    return 1 if a == b else (1 - less(a, b)) * (1 - less(b, a))
+    if a == b or (isinstance(a, int) and isinstance(b, int)):
+        return int(a == b)
+    (a0, a1), (b0, b1) = limits(a), limits(b)
+    return _tape(a, b).record(EQUAL, (a, b), 0, int(a0 <= b1 and b0 <= a1))
 
 
 def nonzero(a: Value) -> Value:
@@ -193,7 +207,10 @@ def gate(a: Value) -> Value:
 def choose(flag: Value, a: Value, b: Value) -> Value:
     if isinstance(flag, int):
         return a if flag else b
-    return a if a == b else flag * a + (1 - flag) * b
+    if a == b or not b:
+        return a if a == b else flag * a
+    (a0, a1), (b0, b1) = limits(a), limits(b)
+    return flag.tape.record(CHOOSE, (flag, a, b), min(a0, b0), max(a1, b1))
 
 
 def product(values: list[Value] | tuple[Value, ...]) -> Value:

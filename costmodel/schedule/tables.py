@@ -33,6 +33,7 @@ class Tables(NamedTuple):
     step: Any  # reg [L, S, B] the true least distance between two of them, in the allocated layout
     warp: Any  # reg [S, B, D] range of an index over one warp and its vector lanes
     lanes: Any  # reg [S, B] different elements that one warp asks for at once
+    period: Any  # reg [S] elements of the written buffer within which the parallel loop's cores take turns
     shape: Any  # reg [S, B, D] of the whole tensor; 0 past its last dimension
     allocated: Any  # reg [S, B, D] of the region that is held in memory
     counts: Any  # reg [S, counts.COUNTS]
@@ -82,12 +83,12 @@ class Bucket(NamedTuple):
 
     def roomy(self) -> "Bucket":
         """Sizes so generous that a whole collection of logs usually compiles once."""
-        steps = (32, 64, 256, 24, 4, 4, 4, 2) if self.levels else (1, 64, 1, 16, 8, 5, 6, 4)
+        steps = (32, 64, 256, 20, 4, 3, 4, 2) if self.levels else (1, 64, 1, 16, 8, 5, 6, 4)
         return Bucket(*(-(-size // step) * step for size, step in zip(self, steps)))
 
 
 _AXES = {
-    "constants": "H", "wrapped": "H", "program": "P", "extent": "LS", "span": "LSBD", "uses": "LSB", "stride": "LSB", "reach": "LSB", "step": "LSB", "warp": "SBD", "lanes": "SB",
+    "constants": "H", "wrapped": "H", "program": "P", "extent": "LS", "span": "LSBD", "uses": "LSB", "stride": "LSB", "reach": "LSB", "step": "LSB", "warp": "SBD", "lanes": "SB", "period": "S",
     "shape": "SBD", "allocated": "SBD", "counts": "S", "facts": "S", "loop": "LS", "store": "S", "buffer": "SB",
     "before": "LSS", "partner": "SBQ",
 }  # fmt: skip

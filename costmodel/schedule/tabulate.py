@@ -25,7 +25,7 @@ MAX_CELLS = 1 << 22
 
 _FIELDS = {
     "extent": "SL", "span": "SBDL", "uses": "SBL", "stride": "SBL", "reach": "SBL", "step": "SBL", "warp": "SBD",
-    "lanes": "SB", "shape": "SBD", "allocated": "SBD", "counts": "SC", "facts": "SF",
+    "lanes": "SB", "period": "S", "shape": "SBD", "allocated": "SBD", "counts": "SC", "facts": "SF",
 }  # fmt: skip
 """The fields that hold registers, with their axes in the order in which they are filled."""
 
@@ -115,6 +115,10 @@ def _fill_buffers(cells: _Cells, nest: Nest, row: Row, first: int, physics: bool
         if physics:
             for loop, (reach, step) in walks.walk(accesses[0], allocated).items():
                 values["reach"][line * depth + loop.depth], values["step"][line * depth + loop.depth] = reach, step
+        if physics and line == first and Kind.PARALLEL in innermost:
+            values["period"][line // cells.shapes["lanes"][1]] = walks.outermost_period(
+                accesses[0], allocated, innermost[Kind.PARALLEL]
+            )
         if physics and threads:
             cells.put(
                 "warp", line, [walks.warp_span(index, threads, innermost.get(Kind.VECTORIZE)) for index in accesses[0]]

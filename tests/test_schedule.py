@@ -1,0 +1,227 @@
+import itertools
+import json
+import lzma
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import costmodel as cm
+from costmodel import CostModelError, Sketch, te
+from costmodel.formats.catalog import Catalog
+from costmodel.formats.log import parse_record
+from costmodel.graph.evaluate import evaluate
+from costmodel.schedule.index import Digit
+
+GOLDEN = Path(__file__).parent / "data" / "golden"
+
+
+def schedules_of(path, cases):
+    catalog = Catalog([path])
+    return [(catalog.schedule(parse_record(json.dumps(case["record"]))), case) for case in cases]
+
+
+def assert_extents_and_packed_shapes_equal_tvms(path, cases):
+    for schedule, case in schedules_of(path, cases):
+        printed = re.findall(r"^ *\S+ \S+ \(.*,(.*)\)$", case["state"], re.MULTILINE)
+        ours = [loop.extent for block in schedule.nest.blocks.values() for loop in block.loops if loop.extent != 1]
+        if all(map(str.isdigit, printed)):  # TVM leaves a few extents as formulas
+            assert sorted(ours) == sorted(map(int, printed))
+        if case.get("rewritten_dag"):
+            shapes = [json.loads(shape) for shape in re.findall(r"PLACEHOLDER (.*)", case["rewritten_dag"])]
+            assert [list(op.shape) for op in cm.rewrite_layout(schedule).graph.ops if not op.body] == shapes
+
+
+def test_loop_extents_and_packed_shapes_equal_tvms(recorded):
+    assert_extents_and_packed_shapes_equal_tvms(recorded[0], recorded[2])
+
+
+@pytest.mark.parametrize(("name", "kind"), [("cpu", "llvm"), ("cpu", "cuda"), ("roller", "cuda")])
+def test_loop_extents_and_packed_shapes_equal_tvms_for_every_schedule(shared, name, kind):
+    with lzma.open(shared / name / f"expected/schedules-{kind}.jsonl.xz") as lines:
+        assert_extents_and_packed_shapes_equal_tvms(
+            shared / name / "network_info/all_tasks.pkl", list(map(json.loads, lines))
+        )
+
+
+def test_steps_printed_as_python_rebuild_the_same_nest(recorded):
+    for schedule, _ in schedules_of(recorded[0], recorded[2]):
+        names = {}
+        exec(schedule.python(), names)
+        assert str(names["schedule"](schedule.sketch.graph)) == str(schedule)
+
+
+def test_steps_printed_for_te_make_the_calls_that_tvm_prints(shared):
+    def calls(text):
+        return [
+            (verb, re.findall(r"(?:factor|nparts)=\d+|\w+Idx\.\w|\d+(?=\)$)(?<=, \d)", line))
+            for line in text.splitlines()
+            for verb in re.findall(r"s(?:\[\w+\])?\.(?!op)(\w+)\(", line)
+        ]
+
+    for kind in ("llvm", "cuda"):
+        with lzma.open(shared / f"cpu/expected/schedules-{kind}.jsonl.xz") as lines:
+            cases = list(map(json.loads, lines))[::20]
+        for schedule, case in schedules_of(shared / "cpu/network_info/all_tasks.pkl", cases):
+            compile(text := schedule.python("te"), "te", "exec")
+            assert calls(text) == calls(case["python"])
+
+
+def test_a_nest_prints_as_its_golden_file(request):
+    sketch = Sketch(cm.workload("conv2d", 1, 10, 10, 4, 8, padding=1, activation="relu"))
+    n, y, x, c = sketch.loops("relu")
+    y0, _ = sketch.split(y, "rows")
+    sketch.compute_at("conv2d", y0)
+    sketch.compute_at("padded", sketch.loops("conv2d")[1])
+    sketch.parallel(sketch.fuse(n, y0))
+    sketch.vectorize(c)
+    sketch.unroll(x)
+    text = str(sketch.schedule({"rows": 4})) + "\n"
+    if request.config.getoption("--update-golden"):
+        GOLDEN.mkdir(exist_ok=True)
+        (GOLDEN / "conv2d.txt").write_text(text)
+    assert text == (GOLDEN / "conv2d.txt").read_text()
+
+
+@pytest.mark.parametrize("mode", [1, 2])
+def test_a_repacked_graph_computes_the_same_even_when_splits_do_not_divide(mode):
+    graph = cm.workload("dense", 5, 7, 6, bias=True)
+    sketch = Sketch(graph)
+    i, j, k = sketch.loops("dense")
+    (j0, j1), (k0, k1) = sketch.split(j, 3), sketch.split(k, 4)
+    sketch.reorder(j0, k0, i, k1, j1)
+    rewritten = cm.rewrite_layout(sketch.schedule(), mode)
+    inputs = [np.random.default_rng(0).normal(size=tensor.shape).astype("float32") for tensor in graph.inputs]
+    assert rewritten.shapes == {1: (3, 2, 4, 3)}
+    assert rewritten.graph.inputs[1].shape == ((3, 2, 4, 3) if mode == 2 else (7, 6))
+    found = evaluate(rewritten.graph, rewritten.pack(inputs))[0]
+    np.testing.assert_allclose(found, inputs[0] @ inputs[1].T + inputs[2], atol=1e-5)
+
+
+def random_schedule(seed):
+    """A strided stencil over a producer, under a reduction, with random splits that need not divide."""
+    random = np.random.default_rng(seed)
+    n, m, stride, taps = (int(random.integers(low, high)) for low, high in ((2, 7), (2, 7), (1, 3), (1, 4)))
+    a = te.placeholder((n * stride + taps, m), name="A")
+    b = te.compute(a.shape, lambda i, j: a[i, j] * 2, "B")
+    k = te.reduce_axis((0, taps), "k")
+    c = te.compute((n, m), lambda i, j: te.sum(b[i * stride + k, j], k), "C")
+    sketch = Sketch(cm.Graph([a, c]))
+    for loop in sketch.loops(c):
+        sketch.split(loop, *[None] * int(random.integers(1, 3)), inner=bool(random.random() < 0.8))
+    loops = sketch.loops(c)
+    if random.random() < 0.5:  # interleave the axes, keeping each one's loops in order
+        sketch.reorder(*sorted(loops, key=lambda loop: loop.name[-1]))
+    first, second = sketch.loops(c)[:2]
+    if random.random() < 0.6 and first.reduce == second.reduce:
+        fused = sketch.fuse(first, second)
+        if random.random() < 0.5:
+            sketch.split(fused, None)
+    if random.random() < 0.8:
+        sketch.compute_at(b, sketch.loops(c)[int(random.integers(3))])
+    return sketch.schedule(random.integers(1, 4, len(sketch.knobs)))
+
+
+def value(index, at):
+    total = index.constant
+    for term, c in index.terms.items():
+        if isinstance(term, Digit):
+            total += c * (at[term.loop] // term.below % term.extent)
+        else:
+            total += c * divmod(value(term.base, at), term.by)[term.modulo]
+    return total
+
+
+def executions(block):
+    loops = block.outer + block.loops
+    for point in itertools.product(*(range(loop.extent) for loop in loops)):
+        at = dict(zip(loops, point))
+        yield at, all((value(g.index, at) >= g.bound) == g.lower for g in block.guards)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_element_is_visited_once_and_every_read_was_produced(seed):
+    nest = random_schedule(seed).nest
+    producer, reader = nest.blocks.values()
+
+    def visit(at):
+        return tuple(at[loop] for loop in producer.outer)
+
+    made = {
+        (visit(at), *(value(producer.values[a], at) for a in producer.op.axis))
+        for at, runs in executions(producer)
+        if runs
+    }
+    axes, (load,) = reader.op.axis + reader.op.reduce_axis, reader.op.loads
+    points = [at for at, runs in executions(reader) if runs]
+    assert sorted(tuple(value(reader.values[a], at) for a in axes) for at in points) == list(
+        np.ndindex(*(a.extent for a in axes))
+    )
+    assert {(visit(at), *(value(reader.index(arg), at) for arg in load.args)) for at in points} <= made
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_trip_counts_and_touched_regions_in_the_tables_equal_an_enumeration(seed):
+    schedule = random_schedule(seed)
+    tables, blocks = schedule.tables, list(dict.fromkeys(block for block, _ in schedule.nest.stores()))
+    for row, block in enumerate(blocks):
+        points = [at for at, _ in executions(block)]
+        assert tables.constants[tables.extent[:, row]].prod() == len(points)
+        accesses = [
+            [block.values[axis] for axis in block.op.axis],
+            [block.index(arg) for arg in block.op.loads[0].args],
+        ]
+        loops = [loop for loop in block.outer + block.loops if loop.real]
+        for level, (slot, indices) in itertools.product(range(len(loops)), enumerate(accesses)):
+            inside = [at for at in points if not any(at[loop] for loop in loops[:level])]
+            for dim, index in enumerate(indices):
+                span = np.ptp([value(index, at) for at in inside]) + 1
+                ours = tables.constants[tables.span[level, row, slot, dim]]
+                # Like TVM, we bound each term of a sum on its own, which overestimates when they share a split fused loop.
+                assert ours == span if all(isinstance(term, Digit) for term in index.terms) else ours >= span
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([["SP", 9, 0, 0, [2], 1]], "stage 9"),
+        ([["SP", 2, 7, 0, [2], 1]], "loop 7"),
+        ([["AN", 0, 0, 3]], "is an input"),
+        ([["RE", 2, [0, 0, 1]]], "each of the 3 loops"),
+        ([["FU", 2, [0, 2]]], "adjacent"),
+        ([["FSP", 2, 0, 5, 1]], "not an earlier split"),
+        ([["CI", 2]], "cannot be inlined"),
+        ([["RF", 2, 0, 0]], "reduction loop"),
+        ([["CHR", 0, "shared", [1]]], "reads A"),
+    ],
+)
+def test_a_step_that_does_not_fit_says_why(steps, message):
+    key = cm.workload("matmul", 8, 8, 8).key
+    record = parse_record(json.dumps({"i": [[key, "llvm"], [[], steps]], "r": [[1], 0, 0, 0], "v": "v0.6"}))
+    with pytest.raises(CostModelError, match=f"Step 0.*{message}"):
+        Catalog().schedule(record)
+
+
+def test_storage_alignment_and_pragmas_are_kept():
+    sketch = Sketch(cm.workload("matmul", 8, 8, 8))
+    copy = sketch.cache_read("A", "shared", ["matmul"])
+    sketch.storage_align(sketch.loops(copy)[0], 16, 1)
+    sketch.pragma(sketch.loops(copy)[0], "debug_skip_region")
+    schedule = sketch.schedule()
+    assert schedule.nest.roots[0].stage.alignments == {0: (16, 1)}
+    assert json.loads(cm.Record.of(schedule).to_json())["i"][1][1][1:] == [
+        ["SA", 1, 0, 16, 1],
+        ["PR", 1, 0, "debug_skip_region"],
+    ]
+
+
+def test_wrong_knobs_and_stale_loops_are_refused():
+    sketch = Sketch(cm.workload("matmul", 8, 8, 8))
+    i, *_ = sketch.loops("matmul")
+    sketch.split(i, "rows")
+    for knobs, message in (({"row": 2}, "Did you mean 'rows'"), ([0], "at least 1"), ([1.5], "whole"), ([], "1 knobs")):
+        with pytest.raises(CostModelError, match=message):
+            sketch.schedule(knobs)
+    with pytest.raises(CostModelError, match="not a current loop"):
+        sketch.parallel(i)
