@@ -133,7 +133,7 @@ def tune(
         raise CostModelError(f"Cannot tune with {trials} trials of {evaluations} evaluations. Give positive numbers.")
     jobs, machine = plan(tasks, hardware, target, packing)
     search, timer = methods.method_named(method), runner_for(runner, machine) if trials else None
-    starter = load_model(_starter(machine) if model is None else model)
+    starter = _starter(machine) if model is None else load_model(model)
     folder = None if output is None else Path(output)
     with claimed(folder) if folder else nullcontext():
         journal = Journal(folder and folder / LOG)
@@ -158,8 +158,11 @@ def tune(
     return Tuning(results, objective.model, time.perf_counter() - start)
 
 
-def _starter(machine: Hardware) -> str:
-    return "x86"
+def _starter(machine: Hardware) -> Model:
+    """The bundled model, with a warning if it has never seen this kind of machine."""
+    if machine.kind != "cpu":
+        log.warning("The starter model was trained on a CPU. For better guesses on %s, give --model.", machine.name)
+    return load_model("x86")
 
 
 def _all_failed(tasks: Sequence[Progress]) -> str:

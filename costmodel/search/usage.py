@@ -16,6 +16,8 @@ _INSTRUCTIONS: dict[int, Callable[..., np.ndarray]] = {
     scalar.MIN: np.minimum,
     scalar.MAX: np.maximum,
     scalar.CEILDIV: lambda a, b: np.ceil(a / np.maximum(b, 1)),
+    scalar.CHOOSE: np.where,
+    scalar.EQUAL: lambda a, b: 1.0 * (a == b),
     scalar.LESS: lambda a, b: 1.0 * (a < b),
     scalar.DIVIDES: lambda a, b: 1.0 * (a % np.maximum(b, 1) == 0),
     scalar.GATE: lambda a: 1.0 * (a > 1),
