@@ -1,58 +1,78 @@
 """The `analytic` set: what sets a kernel's time and TVM's columns cannot see. Every column is `log2(1 + x)`."""
 
+import math
 from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from costmodel.features import physics_cpu, physics_gpu
-from costmodel.features.nest import LARGEST, Nests, slog
+from costmodel.features.nest import LARGEST, Nests
 from costmodel.features.physics import Body, power
+from costmodel.schedule.walks import WARP
+
+PER = 256.0
+"""Work is given for this many `turns`: the iterations of the store that one core would run, were they shared evenly."""
 
 _FAR_STRIDE = 4096.0
 _LOOPS = ("inner0", "inner1", "inner2", "rolled0", "rolled1")
 _TRAITS = ("extent", "reduces", "writes", "reads", "write_stride", "read_stride")
 _COMMON = (
-    "gpu", "clock_ghz", "iterations", "flops", "multiply_adds", "element_bytes", "integer", "reduction", "guards", "branches",
-    "scalarised", "recomputation", "allocated_bytes", "outer_iterations", "unrolled", "unrolled_reduction", "vector_depth",
-    "parallel_depth", "written_in_body", "read_in_body", "written_hoisted", "read_hoisted", "packed",
-    *(f"{loop}.{name}" for loop in _LOOPS for name in _TRAITS),
+    "gpu", "clock_ghz", "turns", "iterations", "share", "flops", "multiply_adds", "element_bytes", "integer",
+    "reduction", "guards", "branches", "scalarised", "recomputation", "allocated_bytes", "outer_iterations", "unrolled",
+    "unrolled_reduction", "vector_depth", "parallel_depth", "written_in_body", "read_in_body", "written_hoisted",
+    "read_hoisted", "packed", *(f"{loop}.{name}" for loop in _LOOPS for name in _TRAITS),
 )  # fmt: skip
 _MACHINE = (
-    "tasks", "core_use", "lanes", "lane_use", "lane_remainder", "vectorised", "automatic", "lane_rolled", "lanes_4", "lanes_8", "lanes_16", "lanes_32", "lanes_64", "contested",
-    "written_stride", "read_stride",
-    "contiguous_reads", "strided_reads", "broadcast_reads", "registers", "accumulators", "spilled", "code", "l1_traffic",
-    "l2_traffic", "l3_traffic", "threads", "virtual_threads", "shared_bytes", "resident_blocks", "occupancy", "waves",
-    "tail_use", "written_sectors", "read_sectors", "read_lanes", "conflicts", "runs", "barriers",
+    "tasks", "core_use", "lanes", "lane_use", "lane_remainder", "vectorised", "automatic", "lane_rolled", "lanes_4",
+    "lanes_8", "lanes_16", "lanes_32", "lanes_64", "contested", "written_stride", "read_stride", "contiguous_reads",
+    "strided_reads", "broadcast_reads", "registers", "accumulators", "spilled", "code", "l1_traffic", "l2_traffic",
+    "l3_traffic", "threads", "virtual_threads", "shared_bytes", "resident_blocks", "occupancy", "waves", "tail_use",
+    "written_sectors", "read_sectors", "read_lanes", "conflicts", "runs", "barriers", "auto_unroll",
+    "fetch_rounds", "fetch_use",
 )  # fmt: skip
 WORK = {
     "cpu": (
-        "vector_arithmetic", "automatic_arithmetic", "unrolled_arithmetic", "scalar_arithmetic", "dependency", "division", "math_call", "load",
-        "gather", "store", "scatter", "spill", "branch", "index", "loop", "false_sharing", "l2", "l3", "memory", "launch", "allocation", "packing",
+        "vector_arithmetic", "automatic_arithmetic", "unrolled_arithmetic", "scalar_arithmetic", "dependency",
+        "division", "math_call", "load", "gather", "store", "scatter", "spill", "branch", "index", "loop",
+        "false_sharing", "l2", "l3", "memory", "launch", "allocation", "packing",
     ),
     "gpu": (
-        "arithmetic", "math_call", "dependency", "shared_load", "shared_store", "bank_conflict", "global_request", "l2_read",
-        "l2_write", "memory", "memory_latency", "spill", "indexed_local", "branch", "index", "loop", "barrier", "block", "launch",
+        "arithmetic", "math_call", "dependency", "shared_load", "shared_store", "bank_conflict", "global_request",
+        "l2_read", "l2_write", "memory", "memory_latency", "spill", "indexed_local", "branch", "index", "loop",
+        "barrier", "fetch_latency", "block", "launch",
     ),
 }  # fmt: skip
 """The kinds of work that the analytic model prices."""
 
-_WORK_COLUMNS = [f"{kind}.{name}" for kind, names in WORK.items() for name in names]
-NAMES = (*_COMMON, *_MACHINE, *_WORK_COLUMNS)
+_OVERLAPPING = (
+    "arithmetic", "dependency", "shared_load", "bank_conflict", "global_request", "l2_read", "l2_write", "memory",
+    "memory_latency", "index", "barrier", "fetch_latency",
+)  # fmt: skip
+"""A GPU runs a kernel's stores side by side, so each row also gets the whole schedule's work of these kinds."""
+
+NAMES = (
+    *_COMMON,
+    *_MACHINE,
+    *(f"whole.{name}" for name in _OVERLAPPING),
+    *(f"{kind}.{name}" for kind, names in WORK.items() for name in names),
+)
 
 
 def extract(nests: Nests, machine: Mapping[str, ArrayLike]) -> Float[Array, "column S N"]:
     """Columns that belong to the other kind of machine are 0."""
     gpu = "threads_per_core" in machine
-    physics = physics_gpu if gpu else physics_cpu
+    kind, physics = ("gpu", physics_gpu) if gpu else ("cpu", physics_cpu)
     body = Body(nests, machine["cache_line_bytes"], physics.COMPILER_UNROLLS)
     quantities, work = physics.describe(body, machine)
-    found = _common(body) | quantities | {f"{'gpu' if gpu else 'cpu'}.{name}": value for name, value in work.items()}
-    found |= {"gpu": gpu, "clock_ghz": machine["clock_ghz"]}
-    columns = [
-        jnp.broadcast_to(jnp.asarray(found.get(name, 0.0), jnp.float32), body.iterations.shape) for name in NAMES
-    ]
-    return slog(jnp.clip(jnp.stack(columns), 0.0, LARGEST))
+    turns = body.iterations / machine["cores"] / (WARP if gpu else 1)
+    longest = jnp.where(nests.mask, turns, 0.0).max(0)
+    found = _common(body) | quantities | {f"{kind}.{name}": PER * value / turns for name, value in work.items()}
+    found |= {"gpu": gpu, "clock_ghz": machine["clock_ghz"], "turns": PER * turns, "share": PER * turns / longest}
+    if gpu:
+        found |= {f"whole.{name}": PER * (work[name] * nests.mask).sum(0) / longest for name in _OVERLAPPING}
+    columns = [jnp.broadcast_to(jnp.asarray(found.get(name, 0.0), jnp.float32), turns.shape) for name in NAMES]
+    return jnp.log1p(jnp.clip(jnp.stack(columns), 0.0, LARGEST)) / math.log(2)
 
 
 def _common(body: Body) -> dict[str, ArrayLike]:

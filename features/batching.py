@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from costmodel.errors import CostModelError
-from costmodel.features.sets import Machine
+from costmodel.features import on_chip
+from costmodel.features.sets import Features, Machine
 from costmodel.hardware import Hardware, Target, check_kind, generic_hardware, known_hardware, load_hardware
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.tables import Tables, stack
@@ -43,6 +44,17 @@ def machine_of(hardware: HardwareLike, target: Target, fallback: Hardware | None
     hardware = load_hardware(hardware)  # type: ignore[arg-type]
     check_kind(hardware, target)
     return {name: np.float32(value) for name, value in hardware.parameters().items()}
+
+
+def machine_for(
+    features: Features, sketches: Sketches, hardware: HardwareLike, fallback: Hardware | None = None
+) -> Machine:
+    """`machine_of`, with whatever else these features need to know of a sketch."""
+    machine = machine_of(hardware, first(sketches).target, fallback)
+    if on_chip.KEY not in features.sets or not isinstance(sketches, Sketch):
+        return machine
+    chip = load_hardware(hardware) if isinstance(hardware, str | os.PathLike) else hardware or fallback
+    return {**machine, on_chip.KEY: on_chip.memories(sketches, chip)}
 
 
 def first(sketches: Sketches) -> Sketch:

@@ -1,17 +1,30 @@
 """Features and GPU-limit margins of sketches, as functions of their knobs."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from costmodel.features.batching import HardwareLike, Sketches, first, machine_of, over_knobs, quickly_compiled
+from costmodel.features import on_chip
+from costmodel.features.batching import (
+    HardwareLike,
+    Sketches,
+    each_once,
+    in_chunks,
+    machine_for,
+    over_knobs,
+    quickly_compiled,
+)
 from costmodel.features.nest import Nests
 from costmodel.features.sets import Features, Machine
-from costmodel.schedule.tables import Tables
+from costmodel.hardware import Hardware
+from costmodel.schedule.sketch import Schedule
+from costmodel.schedule.tables import Tables, bucket_of, covering, pad, stack
 
 Rows = tuple[Float[Array, "N S column"], Bool[Array, "N S"], Bool[Array, " N"]]
 """Features, zero in padding; which stores are real; which schedules are within the target's limits."""
@@ -34,6 +47,25 @@ rows_of_schedules = quickly_compiled(_rows_of_schedules)
 """The same for a stack of tables that have their knobs folded in."""
 
 
+def of_schedules(
+    features: Features, schedules: Sequence[Schedule], hardware: HardwareLike, fallback: Hardware | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`Rows` on the host, for schedules of one machine that may each have a structure of their own."""
+    if on_chip.KEY not in features.sets:
+        many, machine = (
+            [schedule.tables for schedule in schedules],
+            machine_for(features, schedules[0].sketch, hardware, fallback),
+        )
+        return each_once(
+            partial(rows_of_schedules, features, machine), stack(many, covering(map(bucket_of, many)).roomy())
+        )
+    bucket, parts = covering(bucket_of(schedule.sketch.tables) for schedule in schedules), []
+    for sketch, group in itertools.groupby(schedules, lambda schedule: schedule.sketch):
+        kernel = partial(rows_from_host, features, machine_for(features, sketch, hardware, fallback))
+        parts.append(in_chunks(kernel, pad(sketch.tables, bucket), np.array([schedule.knobs for schedule in group])))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
 def extract_features(
     sketch: Sketches,
     knobs: ArrayLike | Sequence[Any],
@@ -45,7 +77,8 @@ def extract_features(
 
     `options` are `buffers` and `cache_line`. `feature_names` names the columns.
     """
-    kernel = partial(rows, features_named(sets, **options), machine_of(hardware, first(sketch).target))
+    features = features_named(sets, **options)
+    kernel = partial(rows, features, machine_for(features, sketch, hardware))
     return over_knobs(kernel, sketch, knobs)[:2]
 
 

@@ -25,7 +25,7 @@ class Nests:
     def __init__(self, tables: Tables, knobs: Float[Array, "knob N"]) -> None:
         self.tables = tables = jax.tree.map(jnp.asarray, tables)
         self._registers = registers.run(tables, knobs)
-        self.batch = knobs.shape[1]
+        self.knobs, self.batch = knobs, knobs.shape[1]
         self.loop, self.store, self.buffer = (
             {name: table[..., n, None] for n, name in enumerate(names)}
             for table, names in ((tables.loop, LOOP), (tables.store, STORE), (tables.buffer, BUFFER))

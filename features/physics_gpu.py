@@ -21,6 +21,27 @@ def _whole(x: Array) -> Array:
     return x + jax.lax.stop_gradient(jnp.floor(x * (1 + 1e-5)) - x)
 
 
+def _simulated_warp(body: Body, threads: Array) -> tuple[Array, Array]:
+    """For the middle warp of a block, lane by lane: the most addresses in one shared-memory bank, and the sectors."""
+    nests = body.nests
+    below, extent, stride = (
+        jnp.round(jax.lax.stop_gradient(nests.read(table)))
+        for table in (nests.tables.lane_below, nests.tables.lane_extent, nests.tables.lane_step)
+    )
+    threads = jnp.round(jax.lax.stop_gradient(threads))[:, None, None]
+    lane = jnp.minimum(
+        jnp.arange(WARP)[:, None, None, None, None] + WARP * jnp.floor(threads / (2 * WARP)), threads - 1
+    )
+    digit = jnp.floor((lane + 0.5) / below)
+    digit -= extent * jnp.floor((digit + 0.5) / extent)
+    address = (digit.astype(jnp.int32) * jnp.clip(stride, -2e9, 2e9).astype(jnp.int32)).sum(3)
+    sector = address >> (3 + (nests.buffer["bytes"] < 4) - (nests.buffer["bytes"] > 4))
+    earlier = jnp.tri(WARP, k=-1, dtype=bool)[..., None, None, None]
+    fresh, fresh_sector = (~((each[:, None] == each) & earlier).any(1) for each in (address, sector))
+    depth = ((((address[:, None] ^ address) & (_BANKS - 1)) == 0) & fresh).sum(1).max(0)
+    return depth.astype(jnp.float32), fresh_sector.sum(0).astype(jnp.float32)
+
+
 def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], dict[str, Array]]:
     """Quantities that describe each store, and its work by kind, counted for the busiest multiprocessor."""
     nests, cores, warp = body.nests, machine["cores"], machine["vector_bytes"] / 4
@@ -46,7 +67,14 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     queue = chunks(blocks, cores)
     waves = blocks / (cores * resident)
     active = jnp.minimum(resident, queue) * warps
-    share = queue / blocks * warps / threads  # of all iterations, the warp instructions of the busiest multiprocessor
+    outer = power(body.total(nests.level < nests.store["outer_loops"]))
+    useful = jnp.where(
+        scope["shared"][:, 0], jnp.minimum(outer * nests.allocated[:, 0] / body.iterations, 1.0), 1.0
+    )  # of a fetch
+    useful = jnp.maximum(useful, jnp.minimum(outer * warp / body.iterations, 1.0))
+    share = (
+        useful * queue / blocks * warps / threads
+    )  # of all iterations, the warp instructions of the busiest multiprocessor
     iterations = body.iterations * share
 
     # One warp's request to each buffer.
@@ -58,6 +86,11 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     stride = jnp.minimum((last[:, :, None] * body.steps).sum(0), 1e9) * step(lanes - 1)
     rounded = jnp.round(jax.lax.stop_gradient(stride)).astype(jnp.int32)
     conflicts = jnp.maximum(jnp.minimum(rounded & -rounded, _BANKS) * lanes / WARP, 1.0)
+    fills = scope["shared"][:, :1]
+    # Where every dimension is a plain digit of the thread's number, a simulation replaces those estimates.
+    exact = ((nests.read(nests.tables.lane_step) != 0).any(2) & ~fills) & (log_vector == 0)
+    banks, counted = _simulated_warp(body, threads)
+    conflicts, sectors = jnp.where(exact, banks, conflicts), jnp.where(exact, counted, sectors)
     run = 1 + (body.unrolled[:, :, None] * step(2 - body.steps) * (power(body.log_reach) - 1)).max(0)
 
     fetched = power(-body.log_hoisted - log_vector)
@@ -69,6 +102,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     )
     issue = iterations * arithmetic * 2 * warp / machine["flops_per_cycle"]
     fetches = power(body.total((nests.level < nests.store["outer_loops"]) & body.serial)) * scope["shared"][:, 0]
+    rounds = body.iterations / (outer * threads) * power(-body.log_lanes)  # loads one after another in a thread
     held = nests.allocated * nests.element * scope["global"]
     asked = (outside * sectors).sum(1) * machine["cache_line_bytes"] * cores
     once = jnp.minimum(held, body.footprints[0]).sum(1)
@@ -94,6 +128,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         "index": iterations * nests.count("int_div") * (scope["global"] & body.real).any(1),
         "loop": trips.sum(0),
         "barrier": fetches * queue * warps / jnp.minimum(resident, queue),
+        "fetch_latency": rounds * fetches * queue / jnp.minimum(resident, queue),
         "block": queue * (nests.store["outer_loops"] == 0),
         "launch": 1.0 * (nests.store["outer_loops"] == 0) + 0 * queue,
     }
@@ -125,5 +160,8 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         "conflicts": (conflicts * scope["shared"] * body.real).sum(1),
         "runs": (jnp.minimum(run, 8.0) * read).sum(1),
         "barriers": fetches,
+        "fetch_rounds": rounds * scope["shared"][:, 0],
+        "fetch_use": 8 * useful,
+        "auto_unroll": nests.fact("auto_unroll"),
     }
     return quantities, work

@@ -1,18 +1,18 @@
 """The named, versioned feature sets, and the one function that extracts any combination of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 import msgspec
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from costmodel.config import Config
 from costmodel.errors import CostModelError, suggestion
-from costmodel.features import analytic, ansor, loop_block
+from costmodel.features import analytic, ansor, loop_block, on_chip
 from costmodel.features.nest import Nests
 
-Machine = Mapping[str, ArrayLike]
+Machine = Mapping[str, Any]
 """`Hardware.parameters()`: numbers that a gradient can reach."""
 
 
@@ -75,5 +75,6 @@ SETS = {
     "analytic": FeatureSet(
         1, lambda _: analytic.NAMES, lambda nests, machine, _: analytic.extract(nests, machine), True
     ),
+    "on_chip": FeatureSet(1, lambda _: on_chip.NAMES, lambda nests, machine, _: on_chip.extract(nests, machine), True),
     "metaschedule": FeatureSet(1, lambda _: [str(column) for column in range(164)], None),
 }

@@ -146,10 +146,8 @@ def test_tiling_for_the_cache_cuts_traffic_and_a_strided_vector_loop_gathers():
     (plain,), (tiled,), (dense,) = rows_of(
         matmul("matmul", 512), matmul("matmul", 32), matmul("dense", 32), hardware=cm.load_hardware("epyc-zen3")
     )
-    assert plain["analytic.cpu.l2"] == pytest.approx(512**3 * 4 / 64, rel=0.05)  # all of B again for each row
-    assert tiled["analytic.cpu.l2"] == pytest.approx(
-        2 * 512**3 / 32 * 4 / 64, rel=0.15
-    )  # a tile each of A and B a step
+    assert plain["analytic.l1_traffic"] / 16 == pytest.approx(4, rel=0.05)  # all of B again for each row
+    assert tiled["analytic.l1_traffic"] / 16 == pytest.approx(2 * 4 / 32, rel=0.15)  # a tile each of A and B a step
     assert (tiled["analytic.strided_reads"], dense["analytic.strided_reads"]) == pytest.approx((0, 1))
 
 
@@ -164,3 +162,17 @@ def test_gpu_margins_are_the_log_of_the_room_left_and_have_a_slope():
     )
     ((row,),) = rows_of(sketch.schedule([256]), hardware=cm.load_hardware("v100"))
     assert (row["analytic.tasks"], row["analytic.resident_blocks"]) == pytest.approx((16, 8), rel=1e-4)
+
+
+def test_the_peaks_of_a_chips_memories_are_features_of_sketches_and_of_logs(tmp_path):
+
+    sketch = Sketch(cm.workload("reduce", (64, 256)))
+    sketch.split(sketch.loops("reduced")[0], "rows")
+    features, _ = cm.extract_features(sketch, [[2], [8]], "on_chip", "cloud")
+    peaks = np.exp2(features[:, 0, cm.feature_names("on_chip").index("on_chip.ub_plain_peak")]) - 1
+    assert peaks[0] >= 2 * 256 * 4  # a tile of the input
+    assert peaks[1] == pytest.approx(4 * peaks[0], rel=1e-3)
+    cm.write_log(log := tmp_path / "log.json", [cm.Record.of(sketch.schedule([rows])) for rows in (2, 8)])
+    np.testing.assert_allclose(cm.featurize(log, sets="on_chip", hardware="cloud")["features"], features, atol=1e-4)
+    with pytest.raises(cm.CostModelError, match="explicit memories"):
+        cm.extract_features(sketch, [2], "on_chip")

@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from costmodel.errors import CostModelError, log
-from costmodel.features import extract
+from costmodel.features import extract, on_chip
 from costmodel.features.batching import each_once, in_chunks, machine_of
 from costmodel.features.sets import Features
 from costmodel.formats.batches import Lowered, Problem
-from costmodel.hardware import Hardware, Target, generic_hardware, known_hardware
+from costmodel.formats.catalog import Catalog
+from costmodel.formats.log import lines_of, parse_record
+from costmodel.hardware import Hardware, Target, generic_hardware, known_hardware, load_hardware
 from costmodel.schedule.sketch import Schedule
-from costmodel.schedule.tables import Bucket, Tables, bucket_of, concatenate, covering, pad, stack
+from costmodel.schedule.tables import Bucket, Tables, bucket_of, concatenate, covering, pad
 from costmodel.training.dataset import RECORD, Dataset, TaskId
 
 _SHOWN = 5
@@ -30,8 +32,14 @@ class Featurizer:
     """
 
     def __init__(
-        self, features: Features, hardware: Hardware | None = None, same_machine: bool = False, strict: bool = False
+        self,
+        features: Features,
+        hardware: Hardware | None = None,
+        same_machine: bool = False,
+        strict: bool = False,
+        catalog: Catalog | None = None,
     ) -> None:
+        self.catalog = catalog or Catalog()
         self.features, self.hardware, self.same_machine, self.strict = features, hardware, same_machine, strict
         self._open: Bucket | None = None
         self._folded: Bucket | None = None
@@ -64,20 +72,19 @@ class Featurizer:
         folder = Path(os.path.abspath(path)).parent
         targets = [target for _, target in part.tasks]
         records = np.zeros(len(part.line), RECORD)
-        records["line"], records["time"], records["error"], records["task"] = (
-            part.line,
-            part.time,
-            part.error,
-            part.task,
-        )
+        for name in ("line", "time", "error", "task"):
+            records[name] = getattr(part, name)
         rows, start, machines = [np.zeros((0, len(self.features.names)), np.float32)], 0, []
         for positions, tables, knobs in [*part.shared, *((*each, None) for each in part.folded)]:
             target = targets[part.task[positions[0]]]
             machines.append(self._machine(target, folder))
-            features, mask, valid = self._run(machine_of(machines[-1], target), tables, knobs)
-            mask = (
-                mask & (valid | np.isfinite(records["time"][positions]))[:, None]
-            )  # what ran is valid, whatever the rules say
+            if on_chip.KEY in self.features.sets:
+                schedules = self._schedules(path, [part.line[position] for position in positions])
+                features, mask, valid = extract.of_schedules(self.features, schedules, machines[-1])
+            else:
+                features, mask, valid = self._run(machine_of(machines[-1], target), tables, knobs)
+            ran = np.isfinite(records["time"][positions])  # what ran is valid, whatever the rules say
+            mask = mask & (valid | ran)[:, None]
             stores = mask.sum(1)
             records["stores"][positions], records["start"][positions] = stores, start + np.cumsum(stores) - stores
             rows.append(features[mask])
@@ -115,9 +122,18 @@ class Featurizer:
             partial(extract.rows_of_schedules, self.features, machine), concatenate([tables], self._folded)
         )
 
+    def _schedules(self, path: str, lines: list[int]) -> list[Schedule]:
+        """Read some records again, for features that need more than the tables."""
+        wanted = set(lines)
+        texts = {number: text for number, text in lines_of(path) if number in wanted}
+        return [self.catalog.schedule(parse_record(texts[line])) for line in lines]
+
     def _machine(self, target: Target, folder: Path) -> Hardware:
         if (target, folder.name) not in self._machines:
-            found = self.hardware or known_hardware(target, folder.name)
+            beside = folder.parent.parent / "hardware" / f"{folder.name}.toml"  # where `collect` describes its machine
+            found = self.hardware or (
+                load_hardware(beside) if beside.is_file() else known_hardware(target, folder.name)
+            )
             if found is None and self.features.needs_hardware:
                 log.warning(
                     f"{folder}: nothing names the machine of these logs, so a generic one is assumed. Give --hardware."
@@ -140,8 +156,6 @@ def featurize_schedules(
     features: Features, schedules: Sequence[Schedule], times: Sequence[float], hardware: Hardware | None = None
 ) -> Dataset:
     """Schedules of one target, with their times; one task for each workload."""
-    target, many = schedules[0].sketch.target, [schedule.tables for schedule in schedules]
-    kernel = partial(extract.rows_of_schedules, features, machine_of(hardware, target))
-    values, mask, _ = each_once(kernel, stack(many, covering(map(bucket_of, many)).roomy()))
-    tasks = [TaskId(schedule.sketch.graph.key, target.text, "") for schedule in schedules]
+    values, mask, _ = extract.of_schedules(features, schedules, hardware)
+    tasks = [TaskId(schedule.sketch.graph.key, schedule.sketch.target.text, "") for schedule in schedules]
     return Dataset.of(features, [rows[keep] for rows, keep in zip(values, mask)], times, tasks, hardware=hardware)

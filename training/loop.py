@@ -43,7 +43,8 @@ def fit(
             "Nothing to learn from: no task has two measured records with different times. Give more logs."
         )
     data, settings = data.select(np.concatenate(groups)), recipe.training
-    settings = _adapted(settings, design, data)
+    decay = settings.weight_decay * min(1.0, (_FEW_RECORDS / len(data)) ** 0.25)
+    settings = msgspec.structs.replace(settings, weight_decay=decay)
     steps = round(settings.epochs * len(data) / (settings.tasks * settings.records))
     steps = min(max(steps, settings.min_steps), settings.max_steps)
     count, members, curves = design.network.members, [], []
@@ -80,16 +81,6 @@ def fit(
     )
 
 
-def _adapted(settings: Training, design: Design, data: Dataset) -> Training:
-    """More records need less weight decay. A score that is a log time must be sharper where times lie closer."""
-    decay = settings.weight_decay * min(1.0, (_FEW_RECORDS / len(data)) ** 0.5)
-    gap = 1.0
-    if design.network.pooling == "analytic":
-        logs = [np.log(data.records["time"][own[:: len(own) // 64 + 1]]) for _, own in data.by_task()]
-        gap = max(float(np.median([np.median(np.abs(each[:, None] - each)) for each in logs])), 0.1)
-    return msgspec.structs.replace(settings, weight_decay=decay, sharpness=settings.sharpness / gap)
-
-
 def _statistics(data: Dataset) -> Weights:
     """From at most 20,000 evenly spaced records. A column that hardly varies is not blown up."""
     rows, mask = data.padded(slice(None, None, max(len(data) // 10_000, 1)))
@@ -99,7 +90,7 @@ def _statistics(data: Dataset) -> Weights:
 
 
 def _fit_member(
-    design: Design, weights: Weights, data: Dataset, mask: np.ndarray, settings: Training,
+    design: Design, weights: Weights, anchor: Weights, data: Dataset, mask: np.ndarray, settings: Training,
     steps: int, rate: float, seed: tuple[int, int], report: Callable[[int, str], None],
 ) -> tuple[Weights, list[dict[str, Any]]]:  # fmt: skip
     """The last weights that validated within the tolerance of the best, and the learning curve."""
@@ -138,7 +129,6 @@ def _validate(design: Design, weights: Weights, data: Dataset) -> float | None:
     groups = comparable(data)
     if not groups:
         return None
-    scores = metrics.member_scores(
-        Model(design, {name: np.asarray(array)[None] for name, array in weights.items()}), data
-    )[:, 0]  # type: ignore[misc]
+    member: Any = {name: np.asarray(array)[None] for name, array in weights.items()}
+    scores = metrics.member_scores(Model(design, member), data)[:, 0]
     return float(np.mean([metrics.pairwise(scores[own], data.records["time"][own]) for own in groups]))

@@ -28,11 +28,11 @@ class Training(Config, frozen=True, kw_only=True):
     records: Annotated[int, msgspec.Meta(ge=2)] = 32
     learning_rate: Annotated[float, msgspec.Meta(gt=0)] = 2e-3
     weight_decay: Annotated[float, msgspec.Meta(ge=0)] = 0.01
-    """For up to 4,000 records; beyond that it falls with their square root."""
+    """For up to 4,000 records; beyond that it falls with their fourth root."""
     noise: Annotated[float, msgspec.Meta(ge=0)] = 0.0
     """Standard deviation of the noise added to the standardised features, drawn once for each task of a step."""
     sharpness: Annotated[float, msgspec.Meta(gt=0)] = 1.0
-    """Multiplies the scores inside a rank loss; with "analytic" pooling, in units of the typical gap in log time."""
+    """Multiplies the scores inside a rank loss; with "analytic" pooling, in units of each task's typical gap."""
     calibration: Annotated[float, msgspec.Meta(ge=0)] = 0.1
     """With "analytic" pooling, the weight of the error in log seconds."""
     mix_tasks: bool = False

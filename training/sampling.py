@@ -6,15 +6,21 @@ import numpy as np
 
 from costmodel.training.dataset import Dataset
 
+_LEAST_GAP = 0.08
+
 
 class Batch(NamedTuple):
-    """`[task, record, ...]`. Log times are relative to the task's best, which `log_best` gives in seconds."""
+    """`[task, record, ...]`. Log times are relative to the task's best, which `log_best` gives in seconds.
+
+    `gap` is the task's typical difference between two log times.
+    """
 
     rows: np.ndarray
     stores: np.ndarray
     log_times: np.ndarray
     present: np.ndarray
     log_best: np.ndarray
+    gap: np.ndarray
 
 
 def comparable(data: Dataset) -> list[np.ndarray]:
@@ -31,6 +37,8 @@ class Sampler:
         self.data, self.stores, self.tasks, self.records, self.seed = data, stores, tasks, records, seed
         self.groups = comparable(data)
         self.best = [data.records["time"][own].min() for own in self.groups]
+        logs = (np.log(data.records["time"][own[:: len(own) // 64 + 1]]) for own in self.groups)
+        self.gaps = np.array([max(np.median(np.abs(each[:, None] - each)), _LEAST_GAP) for each in logs], np.float32)
 
     def batch(self, step: int, share: slice = slice(None)) -> Batch:
         """`share` picks some of the step's tasks."""
@@ -42,4 +50,6 @@ class Sampler:
             which[row], present[row, : len(some)] = np.resize(some, self.records), True
         best = np.log([self.best[group] for group in chosen])[share, None].astype(np.float32)
         relative = np.log(self.data.records["time"][which[share]]).astype(np.float32) - best
-        return Batch(*self.data.padded(which[share], self.stores), relative, present[share], best)
+        return Batch(
+            *self.data.padded(which[share], self.stores), relative, present[share], best, self.gaps[chosen[share], None]
+        )

@@ -43,7 +43,12 @@ def step(
     """The new weights, the optimiser's new state, and the loss before the step. Weights decay towards `anchor`."""
 
     def judged(scores: Array, timed: bool) -> Array:
-        lists = (scores * (1 if loss == "regression" else rates.sharpness), batch.log_times, batch.present)
+        unit = batch.gap if timed else 1.0  # a score that is a log time must be sharper where the times lie closer
+        lists = (
+            scores / unit * (1 if loss == "regression" else rates.sharpness),
+            batch.log_times / unit,
+            batch.present,
+        )
         value = LOSSES[loss](*(array.reshape(1, -1) if mix_tasks else array for array in lists))
         if timed:  # a rank loss leaves the scale free; this ties the score to minus the log of the time in seconds
             error = optax.huber_loss(-scores, batch.log_times + batch.log_best, delta=0.5)

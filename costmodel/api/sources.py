@@ -120,9 +120,8 @@ class Sources:
                     yield read_work_folder(folder, same_machine, strict)
                     report(done, len(self.work_folders), "work folders")
                 return
-            for done, data in enumerate(
-                Featurizer(features, self.hardware, same_machine, strict).logs(self._lowered), 1
-            ):
+            featurizer = Featurizer(features, self.hardware, same_machine, strict, self.definitions.catalog())
+            for done, data in enumerate(featurizer.logs(self._lowered), 1):
                 report(done, len(self.paths), "logs")
                 yield data
 

@@ -1,12 +1,14 @@
 """The analytic model: a store's time is its work of each kind, times what one unit of that work costs in cycles."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from costmodel.errors import CostModelError
-from costmodel.features.analytic import WORK
+from costmodel.features.analytic import PER, WORK
 
 CAUSES = ("compute", "l1", "l2", "l3", "memory", "overhead")
 """On a GPU, `l1` is shared memory and there is no `l3`."""
@@ -51,6 +53,7 @@ CYCLES = {
     "gpu.index": (0.2, "overhead"),
     "gpu.loop": (0.5, "overhead"),
     "gpu.barrier": (20.0, "overhead"),
+    "gpu.fetch_latency": (50.0, "memory"),
     "gpu.block": (10.0, "overhead"),
     "gpu.launch": (5000.0, "overhead"),
 }
@@ -69,6 +72,7 @@ class AnalyticModel(nnx.Module):
                 'The analytic model reads the `analytic` feature set. Add "analytic" to the recipe\'s sets.'
             )
         self.clock, self.first = columns.index("analytic.clock_ghz"), columns.index(f"analytic.{next(iter(CYCLES))}")
+        self.turns = columns.index("analytic.turns")
         self.adjustment = nnx.Param(jnp.zeros(len(CYCLES)))
 
     @property
@@ -77,5 +81,6 @@ class AnalyticModel(nnx.Module):
 
     def seconds(self, row: Float[Array, " column"]) -> Float[Array, " constant"]:
         """One store's time for each kind of work."""
-        work = jnp.exp2(row[self.first : self.first + len(CYCLES)]) - 1
-        return work * self.cycles / (1e9 * jnp.maximum(jnp.exp2(row[self.clock]) - 1, 1e-3))
+        counts = jnp.expm1(row[self.first : self.first + len(CYCLES)] * math.log(2))
+        turns, clock = (jnp.expm1(row[column] * math.log(2)) for column in (self.turns, self.clock))
+        return counts * (turns / PER**2) * self.cycles / (1e9 * jnp.maximum(clock, 1e-3))

@@ -20,7 +20,7 @@ from costmodel.files import PathLike
 from costmodel.hardware import Hardware
 from costmodel.model.network import Architecture, Network
 from costmodel.schedule.sketch import Schedule, Sketch
-from costmodel.schedule.tables import Tables, bucket_of, covering, stack
+from costmodel.schedule.tables import Tables
 
 Weights = dict[str, Array]
 """A network's arrays by path. In a model, each has a leading axis over the ensemble's members."""
@@ -108,13 +108,13 @@ class Model:
         For a list of sketches, of any tasks on one machine, `knobs` is `[sketch, ..., knob]`, padded to the most knobs.
         GPU limits are not applied: see `margins`.
         """
-        return batching.over_knobs(self.kernel(batching.first(sketch), hardware), sketch, knobs).score
+        return batching.over_knobs(self.kernel(sketch, hardware), sketch, knobs).score
 
     def uncertainty(
         self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
     ) -> Float[Array, "..."]:
         """The standard deviation of the score over an ensemble's members; 0 for a single network."""
-        return batching.over_knobs(self.kernel(batching.first(sketch), hardware), sketch, knobs).spread
+        return batching.over_knobs(self.kernel(sketch, hardware), sketch, knobs).spread
 
     def predict(self, sketch: Sketch, knobs: np.ndarray | Sequence[Any], hardware: HardwareLike = None) -> np.ndarray:
         """NumPy scores for any number of candidates `[candidate, knob]`, in bounded memory; -inf where invalid."""
@@ -135,9 +135,7 @@ class Model:
         """The same for schedules on one machine that each have a structure of their own."""
         if not schedules:
             return np.zeros(0, np.float32)
-        machine, many = self.machine(schedules[0].sketch, hardware), [schedule.tables for schedule in schedules]
-        stacked = stack(many, covering(map(bucket_of, many)).roomy())
-        rows, mask, valid = batching.each_once(partial(extract.rows_of_schedules, self.features, machine), stacked)
+        rows, mask, valid = extract.of_schedules(self.features, schedules, hardware, self.hardware)
         return np.where(valid, self.score_rows(self.features, rows, mask).mean(1), np.float32(-np.inf))
 
     def score_rows(self, features: Features, rows: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -147,11 +145,8 @@ class Model:
         for start in range(0, len(rows), size):
             some, keep = rows[start : start + size], mask[start : start + size]
             room = ((0, size - len(some)), (0, stores - mask.shape[1]))
-            parts.append(
-                np.asarray(_of_rows(self.design, self.weights, np.pad(some, (*room, (0, 0))), np.pad(keep, room)))[
-                    : len(some)
-                ]
-            )
+            scores = _of_rows(self.design, self.weights, np.pad(some, (*room, (0, 0))), np.pad(keep, room))
+            parts.append(np.asarray(scores)[: len(some)])
         return np.concatenate(parts)
 
     def require(self, features: Features) -> None:
@@ -163,10 +158,10 @@ class Model:
                 f"This model was trained on the feature set {ours}, {difference}. Train a model on this kind of data."
             )
 
-    def machine(self, sketch: Sketch, hardware: HardwareLike = None) -> Machine:
-        return batching.machine_of(hardware, sketch.target, self.hardware)
+    def machine(self, sketch: Sketches, hardware: HardwareLike = None) -> Machine:
+        return batching.machine_for(self.features, sketch, hardware, self.hardware)
 
-    def kernel(self, sketch: Sketch, hardware: HardwareLike = None) -> jax.tree_util.Partial:
+    def kernel(self, sketch: Sketches, hardware: HardwareLike = None) -> jax.tree_util.Partial:
         """`evaluate` for this model and the sketch's machine, as a pytree that can be an argument of a jitted function."""
         return jax.tree_util.Partial(_bound(self.design), self.weights, self.machine(sketch, hardware))
 

@@ -33,6 +33,9 @@ class Tables(NamedTuple):
     step: Any  # reg [L, S, B] the true least distance between two of them, in the allocated layout
     warp: Any  # reg [S, B, D] range of an index over one warp and its vector lanes
     lanes: Any  # reg [S, B] different elements that one warp asks for at once
+    lane_below: Any  # reg [S, B, D] thread t is at the address sum(t // lane_below % lane_extent * lane_step)
+    lane_extent: Any
+    lane_step: Any
     period: Any  # reg [S] elements of the written buffer within which the parallel loop's cores take turns
     shape: Any  # reg [S, B, D] of the whole tensor; 0 past its last dimension
     allocated: Any  # reg [S, B, D] of the region that is held in memory
@@ -88,11 +91,12 @@ class Bucket(NamedTuple):
 
 
 _AXES = {
-    "constants": "H", "wrapped": "H", "program": "P", "extent": "LS", "span": "LSBD", "uses": "LSB", "stride": "LSB", "reach": "LSB", "step": "LSB", "warp": "SBD", "lanes": "SB", "period": "S",
-    "shape": "SBD", "allocated": "SBD", "counts": "S", "facts": "S", "loop": "LS", "store": "S", "buffer": "SB",
-    "before": "LSS", "partner": "SBQ",
+    "constants": "H", "wrapped": "H", "program": "P", "extent": "LS", "span": "LSBD", "uses": "LSB", "stride": "LSB",
+    "reach": "LSB", "step": "LSB", "warp": "SBD", "lanes": "SB", "lane_below": "SBD", "lane_extent": "SBD",
+    "lane_step": "SBD", "period": "S", "shape": "SBD", "allocated": "SBD", "counts": "S", "facts": "S", "loop": "LS",
+    "store": "S", "buffer": "SB", "before": "LSS", "partner": "SBQ",
 }  # fmt: skip
-PAD_WITH_ONE = ("extent", "span", "allocated", "reach", "warp", "lanes")
+PAD_WITH_ONE = ("extent", "span", "allocated", "reach", "warp", "lanes", "lane_below", "lane_extent")
 
 
 def bucket_of(tables: Tables) -> Bucket:

@@ -25,7 +25,8 @@ MAX_CELLS = 1 << 22
 
 _FIELDS = {
     "extent": "SL", "span": "SBDL", "uses": "SBL", "stride": "SBL", "reach": "SBL", "step": "SBL", "warp": "SBD",
-    "lanes": "SB", "period": "S", "shape": "SBD", "allocated": "SBD", "counts": "SC", "facts": "SF",
+    "lanes": "SB", "lane_below": "SBD", "lane_extent": "SBD", "lane_step": "SBD", "period": "S", "shape": "SBD",
+    "allocated": "SBD", "counts": "SC", "facts": "SF",
 }  # fmt: skip
 """The fields that hold registers, with their axes in the order in which they are filled."""
 
@@ -123,6 +124,10 @@ def _fill_buffers(cells: _Cells, nest: Nest, row: Row, first: int, physics: bool
             cells.put(
                 "warp", line, [walks.warp_span(index, threads, innermost.get(Kind.VECTORIZE)) for index in accesses[0]]
             )
+            for name, part in zip(
+                ("lane_below", "lane_extent", "lane_step"), walks.thread_digits(accesses[0], allocated, threads)
+            ):
+                cells.put(name, line, part)
             values["lanes"][line] = walks.warp_places(accesses[0], threads)
 
 

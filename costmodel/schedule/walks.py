@@ -99,3 +99,17 @@ def outermost_period(indices: list[Index], allocated: list[Value], loop: Loop) -
     for digit, step in sorted(found, key=lambda each: each[0].rank, reverse=True):
         period = choose(digit.present, step * digit.extent, period)
     return period
+
+
+def thread_digits(indices: list[Index], allocated: list[Value], threads: Loop) -> list[list[Value]]:
+    """Three lists by dimension, such that thread `t` is at the address `sum(t // below % extent * step)`.
+
+    Terms that divide or wrap a sum of loops are left out.
+    """
+    found: list[tuple[Value, Value, Value]] = []
+    stride: Value = 1
+    for index, size in zip(reversed(indices), reversed(allocated)):
+        own = [(term, c) for term, c in index.terms.items() if isinstance(term, Digit) and term.loop is threads]
+        found.append((own[0][0].below, own[0][0].extent, own[0][1] * stride) if own else (1, 1, 0))
+        stride = stride * size
+    return [[each[n] for each in found] for n in range(3)]

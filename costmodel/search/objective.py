@@ -13,7 +13,7 @@ from costmodel.features import extract
 from costmodel.hardware import Hardware, check_kind
 from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule, Sketch
-from costmodel.schedule.tables import Tables, bucket_of, covering, pad, stack
+from costmodel.schedule.tables import Tables, bucket_of, covering, pad
 from costmodel.search.constraints import Constraint, Margins
 from costmodel.search.descent import (
     MOVES,
@@ -146,9 +146,7 @@ class Objective:
             if self.admits(sketch):
                 rows = np.asarray(self._assess(sketch, np.array([schedule.knobs], np.int64)).columns).T
             else:
-                stacked = stack([schedule.tables], bucket_of(schedule.tables).roomy())
-                machine = self.model.machine(sketch, self.hardware)
-                rows = np.asarray(extract.rows_of_schedules(self.model.features, machine, stacked)[0])
+                rows = extract.of_schedules(self.model.features, [schedule], self.hardware)[0]
             self._rows[schedule] = rows[0, : bucket_of(sketch.tables).stores].copy()
 
     def _pad(self, sketch: Sketch) -> tuple[Tables, Lattice]:

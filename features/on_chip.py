@@ -1,0 +1,39 @@
+"""The `on_chip` set: the peak bytes that a schedule's tiles need in each explicit memory of an NPU, on every row.
+
+The peaks come from the graph's tiling analysis, not from the tables, so they travel in the machine's description.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from costmodel.errors import CostModelError
+from costmodel.features.nest import Nests, slog
+from costmodel.hardware import Hardware
+from costmodel.schedule.sketch import Sketch
+from costmodel.tiling.sketches import FEATURE_NAMES as NAMES
+from costmodel.tiling.sketches import OnChip, on_chip
+
+KEY = "on_chip"
+
+
+def memories(sketch: Sketch, hardware: object) -> OnChip:
+    if not isinstance(hardware, Hardware) or hardware.kind != "npu":
+        raise CostModelError(
+            "The `on_chip` features need a chip with explicit memories. Give one, as in --hardware cloud."
+        )
+    return _memories(sketch, len(sketch.steps), hardware)
+
+
+@lru_cache(maxsize=256)
+def _memories(sketch: Sketch, _steps: int, hardware: Hardware) -> OnChip:
+    return on_chip(sketch, hardware)
+
+
+def extract(nests: Nests, machine: Mapping[str, Any]) -> Float[Array, "10 S N"]:
+    if KEY not in machine:
+        raise CostModelError("The `on_chip` features are computed for one sketch at a time. Score each sketch apart.")
+    return jnp.broadcast_to(slog(machine[KEY].peaks(nests.knobs.T)).T[:, None], (len(NAMES), *nests.extent.shape[1:]))
