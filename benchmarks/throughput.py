@@ -160,9 +160,7 @@ def main() -> None:
             )
             ratios = {"ratio": own["score"] / base["score"], "default_ratio": default["score"] / base["score"]}
             results[name] = ratios | {"fast": own, "default": default, "metaschedule": base}
-            print(
-                f"{name}: {ratios['ratio']:.0f} times MetaSchedule; {ratios['default_ratio']:.0f} times with the default recipe"
-            )
+            print(f"{name}: {ratios['ratio']:.0f} times MetaSchedule; default recipe {ratios['default_ratio']:.0f}")
             for side in ("metaschedule", "fast", "default"):
                 print(
                     f"  {side}:",

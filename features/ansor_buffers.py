@@ -85,7 +85,7 @@ def _places(lines: Array, size: Array, real: Array) -> Array:
 
 
 class _Partners(NamedTuple):
-    """Earlier accesses to the same buffer: which they are, and by loop their level there and how many each counts for."""
+    """Earlier accesses to the same buffer: which they are; by loop, their level there and how many they count for."""
 
     store: Int[Array, "P S B"]
     slot: Int[Array, "P S B"]

@@ -101,6 +101,6 @@ def limit_margins(tables: Tables, knobs: Float[Array, "knob N"]) -> Float[Array,
 def margins(sketch: Sketches, knobs: ArrayLike | Sequence[Any]) -> Float[Array, "... 6"]:
     """Differentiable `log2(limit / use)`, negative where a GPU limit is broken, and 1 on a CPU.
 
-    In order: threads a block, shared bytes, local bytes, vector bytes, virtual threads, and agreement of thread bindings.
+    In order: threads a block, shared bytes, local bytes, vector bytes, virtual threads, thread bindings' agreement.
     """
     return over_knobs(limit_margins, sketch, knobs)

@@ -92,7 +92,7 @@ class Nests:
 
     @property
     def margins(self) -> Float[Array, "limit N"]:
-        """`log2(limit / use)` for each field of `limits.Usage`: negative where a GPU limit is broken, and 1 on a CPU."""
+        """`log2(limit / use)` for each field of `limits.Usage`: negative past a GPU's limit, and 1 on a CPU."""
         room = jnp.maximum(self.tables.allowance[:, None], 0.5) / jnp.maximum(self._usage, 0.5)
         return jnp.where(self.gpu, jnp.log2(room), 1.0)
 
@@ -111,7 +111,7 @@ def product(factors: list[Array]) -> Array:
 def sweep(
     step: Callable[[Array, Array], Array], start: float, values: Array, inward: bool = False
 ) -> tuple[Array, Array]:
-    """Fold over the loops from the innermost out (or `inward`): the total, and at each loop the fold of those before it."""
+    """Fold over the loops from the innermost out (or `inward`): the total, and at each loop the fold so far."""
     first = jnp.full(values.shape[1:], start, values.dtype)
     return jax.lax.scan(lambda carry, value: (step(carry, value), carry), first, values, reverse=not inward)
 

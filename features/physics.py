@@ -26,7 +26,7 @@ def step(x: ArrayLike) -> Array:
 
 
 def chunks(amount: Array, size: ArrayLike) -> Array:
-    """`amount / size` rounded up, as the register program does it: only at whole amounts, and with the unrounded slope."""
+    """`amount / size` rounded up as the register program does: only at whole amounts, with the unrounded slope."""
     smooth = jnp.maximum(amount / size, 1.0)
     whole = jnp.abs(amount - jnp.round(amount)) < 1e-5 + 1e-6 * amount
     return smooth + jax.lax.stop_gradient(jnp.where(whole, jnp.ceil(smooth * (1 - 2e-6)) - smooth, 0.0))
@@ -119,7 +119,7 @@ class Body:
     def lines(self, table: Array, log_elements: Array) -> Array:
         """Cache lines that hold so many elements of the box whose sides `table` names."""
         nests = self.nests
-        run, box, whole = 1.0, 1.0, 1.0
+        run = box = whole = jnp.ones(())
         for dim in reversed(range(table.shape[-1])):
             side, size = nests.read(table[..., dim]), nests.read(nests.tables.allocated[..., dim])
             run, box = run * (1 + whole * (side - 1)), box * side

@@ -43,7 +43,7 @@ def _with_room(head: Array, program: Program) -> Array:
 def _interpret(
     values: Array, integers: Array, program: Program, start: Array, levels: Array, sloped: Array
 ) -> Registers:
-    """Results go from register `start` on. Only the first `levels` levels are real, and the first `sloped` have slopes."""
+    """Results go from register `start` on. The first `levels` levels are real, and the first `sloped` have slopes."""
 
     def level(n: Array, files: tuple[Array, Array]) -> tuple[Array, Array]:
         code = program[n].T
@@ -59,7 +59,7 @@ def _interpret(
 
 @_interpret.defjvp
 def _interpret_jvp(primals: tuple, tangents: tuple) -> tuple[Registers, Registers]:
-    """Tangents solve a triangular system. Spelling out its solve and its transpose lets both update one array in place."""
+    """Tangents solve a triangular system. Spelled out, its solve and its transpose both update one array in place."""
     _, _, program, start, _, sloped = primals
     registers = _interpret(*primals)
 
@@ -135,7 +135,7 @@ def _execute(op: Int[Array, "lane 1"], real: Array, whole: Array) -> tuple[Array
 
 
 def _slopes(op: Array, a: Array, b: Array, c: Array) -> Array:
-    """Of the unrounded instructions, by each of the three operands. At a kink they lean towards the tilings that divide."""
+    """Of the unrounded instructions, by each operand. At a kink they lean towards the tilings that divide."""
     zero, divisor = jnp.zeros_like(a), jnp.maximum(b, 1.0)
     shrink = jnp.where((a <= 0) | (a >= divisor * (1 - 1e-6)), 1 / divisor, 0)
     first = jnp.where(op == scalar.MIN, a < b * (1 - 1e-6), a > b).astype(a.dtype)

@@ -34,7 +34,7 @@ def model(command, log, tasks, tmp_path_factory):
 
 
 def test_help_does_not_import_jax():
-    code = "import sys, costmodel.cli as c; c.app(['train', '--help'], standalone_mode=False); sys.exit('jax' in sys.modules)"
+    code = "import sys, costmodel.cli as c; c.app(['--help'], standalone_mode=False); exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 

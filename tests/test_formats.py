@@ -121,7 +121,7 @@ def test_mutated_log_lines_are_lowered_or_named(measured, tmp_path):
     found = batches.lower_piece(batches.Piece(str(path)), Definitions([measured / "tasks.pkl"]))
     sound = sum(len(group[0]) for group in found.shared + found.folded)
     assert sound > 0
-    assert sound + sum(problem.count for problem in found.problems) == len(mutated)
+    assert sound + sum(problem.records for problem in found.problems) == len(mutated)
 
 
 def test_a_pickle_that_names_anything_else_is_refused_and_not_run(tmp_path):

@@ -9,7 +9,7 @@ from costmodel.graph.evaluate import evaluate
 def run(graph, seed=0):
     random = np.random.default_rng(seed)
     inputs = [random.normal(size=tensor.shape).astype(tensor.dtype) for tensor in graph.inputs]
-    return inputs, evaluate(graph, inputs)[0]
+    return inputs, evaluate(graph, *inputs)[0]
 
 
 def assert_analysis_equals_tvm(path, expected):

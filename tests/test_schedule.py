@@ -26,11 +26,12 @@ def assert_extents_and_packed_shapes_equal_tvms(path, cases):
     for schedule, case in schedules_of(path, cases):
         printed = re.findall(r"^ *\S+ \S+ \(.*,(.*)\)$", case["state"], re.MULTILINE)
         ours = [loop.extent for block in schedule.nest.blocks.values() for loop in block.loops if loop.extent != 1]
-        if all(map(str.isdigit, printed)):  # TVM leaves a few extents as formulas
+        # TVM leaves a few extents as formulas, and prints no loops at all once a scalar stage has fused nothing.
+        if printed and all(map(str.isdigit, printed)):
             assert sorted(ours) == sorted(map(int, printed))
         if case.get("rewritten_dag"):
             shapes = [json.loads(shape) for shape in re.findall(r"PLACEHOLDER (.*)", case["rewritten_dag"])]
-            assert [list(op.shape) for op in cm.rewrite_layout(schedule).graph.ops if not op.body] == shapes
+            assert [list(op.shape) for op in cm.rewrite_layout(schedule, 2).graph.ops if not op.body] == shapes
 
 
 def test_loop_extents_and_packed_shapes_equal_tvms(recorded):
@@ -55,7 +56,7 @@ def test_steps_printed_as_python_rebuild_the_same_nest(recorded):
 def test_steps_printed_for_te_make_the_calls_that_tvm_prints(shared):
     def calls(text):
         return [
-            (verb, re.findall(r"(?:factor|nparts)=\d+|\w+Idx\.\w|\d+(?=\)$)(?<=, \d)", line))
+            (verb, re.findall(r"(?:factor|nparts)=\d+|\w+Idx\.\w|(?<=, )\d+(?=\))", line))
             for line in text.splitlines()
             for verb in re.findall(r"s(?:\[\w+\])?\.(?!op)(\w+)\(", line)
         ]
@@ -95,7 +96,7 @@ def test_a_repacked_graph_computes_the_same_even_when_splits_do_not_divide(mode)
     inputs = [np.random.default_rng(0).normal(size=tensor.shape).astype("float32") for tensor in graph.inputs]
     assert rewritten.shapes == {1: (3, 2, 4, 3)}
     assert rewritten.graph.inputs[1].shape == ((3, 2, 4, 3) if mode == 2 else (7, 6))
-    found = evaluate(rewritten.graph, rewritten.pack(inputs))[0]
+    found = evaluate(rewritten.graph, *rewritten.pack(inputs))[0]
     np.testing.assert_allclose(found, inputs[0] @ inputs[1].T + inputs[2], atol=1e-5)
 
 
@@ -178,7 +179,7 @@ def test_trip_counts_and_touched_regions_in_the_tables_equal_an_enumeration(seed
             for dim, index in enumerate(indices):
                 span = np.ptp([value(index, at) for at in inside]) + 1
                 ours = tables.constants[tables.span[level, row, slot, dim]]
-                # Like TVM, we bound each term of a sum on its own, which overestimates when they share a split fused loop.
+                # Like TVM, we bound each term on its own, which overestimates when they share a split fused loop.
                 assert ours == span if all(isinstance(term, Digit) for term in index.terms) else ours >= span
 
 

@@ -124,7 +124,9 @@ class _Chained:
     """Several arrays of rows as one, without a copy: they may be mapped from disk."""
 
     def __init__(self, parts: list[Any]) -> None:
-        self.parts = [each for part in parts for each in (part.parts if isinstance(part, _Chained) else [part])]
+        self.parts: list[Any] = [
+            each for part in parts for each in (part.parts if isinstance(part, _Chained) else [part])
+        ]
         self.starts = np.cumsum([0, *map(len, self.parts)])
         self.shape = (int(self.starts[-1]), self.parts[0].shape[1])
 

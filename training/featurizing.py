@@ -11,7 +11,7 @@ import numpy as np
 from costmodel.errors import CostModelError, log
 from costmodel.features import extract, on_chip
 from costmodel.features.batching import each_once, in_chunks, machine_of
-from costmodel.features.sets import Features
+from costmodel.features.sets import Features, Machine
 from costmodel.formats.batches import Lowered, Problem
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import lines_of, parse_record
@@ -55,7 +55,7 @@ class Featurizer:
                 raise CostModelError(problems[0].text)
             if not problems and not any(part.line for part in parts):
                 problems = [Problem(1, f"{path}: holds no records. Give an Ansor log, with one JSON record a line.", 0)]
-            first = first or (max(problems, key=lambda problem: problem.count) if problems else None)
+            first = first or (max(problems, key=lambda problem: problem.records) if problems else None)
             held += _described(path, problems)
             sound = sound or any(part.shared or part.folded for part in parts)
             while sound and held:
@@ -98,7 +98,7 @@ class Featurizer:
         return Dataset(self.features, np.concatenate(rows), records, [path], list(ids), hardware)
 
     def _run(
-        self, machine: dict, tables: Tables, knobs: np.ndarray | None
+        self, machine: Machine, tables: Tables, knobs: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Buckets only grow, so that XLA compiles once or twice for a whole collection of logs."""
         if knobs is not None:
@@ -144,12 +144,12 @@ class Featurizer:
 
 def _described(path: str, problems: list[Problem]) -> list[str]:
     lines = [
-        p.text + (f" ({p.count} records left out)" if p.count > 1 else " (left out)" * p.count)
+        p.text + (f" ({p.records} records left out)" if p.records > 1 else " (left out)" * p.records)
         for p in problems[:_SHOWN]
     ]
     rest = problems[_SHOWN:]
     places = ", ".join(str(problem.line) for problem in rest[:20]) + ", ..." * (len(rest) > 20)
-    return lines + [f"{path}: {sum(p.count for p in rest)} more records left out, at lines {places}."] * bool(rest)
+    return lines + [f"{path}: {sum(p.records for p in rest)} more records left out, at lines {places}."] * bool(rest)
 
 
 def featurize_schedules(

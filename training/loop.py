@@ -102,9 +102,8 @@ def _fit_member(
     losses, note = [], ""
     for step in range(steps):
         share = min((step + 1) / (_WARM_UP * steps), 1) * (0.51 + 0.49 * np.cos(np.pi * step / steps))
-        rates = Rates(
-            *np.float32([rate * share, settings.weight_decay, settings.noise, settings.sharpness, settings.calibration])
-        )
+        numbers = rate * share, settings.weight_decay, settings.noise, settings.sharpness, settings.calibration
+        rates = Rates(*map(np.float32, numbers))
         draw = np.uint32(hash((*seed, step)) % 2**32)
         weights, state, loss = take_step(
             single, settings.loss, settings.mix_tasks, weights, anchor, state, sampler.batch(step), rates, draw

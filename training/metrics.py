@@ -34,7 +34,7 @@ def pairwise(scores: np.ndarray, times: np.ndarray) -> float:
     return 0.5 + (right - wrong) / (2 * pairs)
 
 
-def _pairs(scores: np.ndarray, times: np.ndarray) -> tuple[int, int, int, int]:
+def _pairs(scores: np.ndarray, times: np.ndarray) -> tuple[int, ...]:
     """Pairs in order, out of order, of unequal time, and of unequal score."""
     scores, counts = np.nan_to_num(scores, nan=-np.inf), np.zeros(4, np.int64)
     for start in range(0, len(times), 1024):
@@ -77,7 +77,7 @@ def summarise(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
         else:
             rows.append(
                 about
-                | {"best_ms": float(times.min() * 1e3), "median_ms": float(np.median(times) * 1e3)}
+                | {"best_ms": 1e3 * float(times.min()), "median_ms": 1e3 * float(np.median(times))}
                 | task_metrics(own, times)
             )
     means = {name: float(np.mean([row[name] for row in rows])) if rows else None for name in METRICS}

@@ -1,6 +1,6 @@
 """Training batches: a few tasks, and a few records of each."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,12 @@ class Batch(NamedTuple):
     `gap` is the task's typical difference between two log times.
     """
 
-    rows: np.ndarray
-    stores: np.ndarray
-    log_times: np.ndarray
-    present: np.ndarray
-    log_best: np.ndarray
-    gap: np.ndarray
+    rows: Any
+    stores: Any
+    log_times: Any
+    present: Any
+    log_best: Any
+    gap: Any
 
 
 def comparable(data: Dataset) -> list[np.ndarray]:

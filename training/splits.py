@@ -8,7 +8,7 @@ from costmodel.training.recipe import Split
 
 def held_out(data: Dataset, split: Split, share: float, seed: int, fold: int = 0) -> np.ndarray:
     """A mask of about `share` of the workloads, of the machines, or of each task's records. Folds do not overlap
-    until they have gone round. A workload is held out on all its machines at once. Something is always left to train on."""
+    until they have gone round. A workload is held out on all its machines at once. Some records are always left."""
     random = np.random.default_rng(seed)
     if split == "within-task":
         mask = np.zeros(len(data), bool)

@@ -25,7 +25,7 @@ def featurize(
     """Every record's features, in input order, as the arrays that `output` (an `.npz`) gets.
 
     `features` is `[record, store, column]` and `mask` `[record, store]`, all false for an invalid schedule. `names`
-    names the columns. By record there are `file`, `line`, `task` (a number into `task_keys`) and `time` (seconds, or NaN).
+    names the columns. By record there are `file`, `line`, `task` (a number into `task_keys`) and `time` in seconds.
     """
     sources = Sources(logs, "analytic" in str(sets), **reading)
     from costmodel.features.extract import features_named

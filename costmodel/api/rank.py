@@ -73,7 +73,7 @@ def evaluate(
     result = metrics.summarise(data, members.mean(1))
     if result["skipped"]:
         log.warning(
-            f"{len(result['skipped'])} tasks were skipped: they have fewer than {metrics.MIN_RECORDS} measured records, or only equal times."
+            f"{len(result['skipped'])} tasks skipped: under {metrics.MIN_RECORDS} measured records, or equal times."
         )
     if network is not None:
         result["network"] = _network(str(network), weighted, data, members.mean(1))

@@ -140,9 +140,8 @@ def report_unusable(data: "Dataset") -> None:
     records = data.records
     failed, untimed = records["error"] != 0, (records["error"] == 0) & ~np.isfinite(records["time"])
     for file in np.setdiff1d(records["file"][failed], records["file"][~failed]):
-        log.warning(
-            f"{data.files[file]}: every measurement failed ({describe_errors(records['error'][records['file'] == file])})."
-        )
+        codes = describe_errors(records["error"][records["file"] == file])
+        log.warning(f"{data.files[file]}: every measurement failed ({codes}).")
     parts: Sequence[tuple[int, str]] = (
         (int(failed.sum()), f"failed ({describe_errors(records['error'][failed])})"),
         (int(untimed.sum()), "unmeasured, or timed at zero or less"),

@@ -35,6 +35,6 @@ def command(
     table(["unseen task", "schedules", "median ms", "first pick", "best of 5", "true best", "pairwise"], rows)
     say(
         f"Trained on {result['trained_on']:,} measured schedules. On {result['tasks']} unseen tasks the model orders "
-        f"{result['pairwise']:.0%} of pairs correctly (chance: 50%).\nIts first pick reaches {result['top1']:.0%} of the "
-        f"best speed, and the best of its first five {result['top5']:.0%}."
+        f"{result['pairwise']:.0%} of pairs correctly (chance: 50%).\nIts first pick reaches {result['top1']:.0%} "
+        f"of the best speed, and the best of its first five {result['top5']:.0%}."
     )

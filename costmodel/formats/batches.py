@@ -46,11 +46,11 @@ class Piece(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """What is wrong with `count` records, of which `line` is the first."""
+    """What is wrong with some `records`, of which `line` is the first."""
 
     line: int
     text: str
-    count: int = 1
+    records: int = 1
 
 
 @dataclass
@@ -155,7 +155,7 @@ class _Lowering:
         except CostModelError as error:  # one message for all of a task's records that fail in one way
             new = Problem(line.number, f"{where}: {error}", 0)
             known = self.faults.get(kind := (task, str(error)[-40:]), new)
-            self.faults[kind] = min(known, new)._replace(count=known.count + 1)
+            self.faults[kind] = min(known, new)._replace(records=known.records + 1)
 
     def _task(self, record: Record) -> int:
         return self.result.tasks.setdefault((record.key, record.target), len(self.result.tasks))

@@ -52,7 +52,7 @@ class Catalog:
 
 
 class Definitions:
-    """What a worker process needs to build the same catalog. Making one checks the task files and runs the workload files."""
+    """What a worker needs to build the same catalog. Making one checks the task files and runs the workload files."""
 
     def __init__(self, tasks: Iterable[PathLike | Task | Graph] = (), workloads: Iterable[PathLike] = ()) -> None:
         tasks = list(tasks)
@@ -82,8 +82,8 @@ def check_notes(record: Record, notes: dict[int, int]) -> None:
         noted = record.steps[number].extent  # type: ignore[union-attr]
         if noted and noted != extent:
             raise CostModelError(
-                f"the split extents in the log disagree with the graph: step {number} splits a loop of {noted}, and the "
-                f"graph's has {extent}. Check the order of the arguments of {record.key[:200]} in its definition."
+                f"the split extents in the log disagree with the graph: step {number} splits a loop of {noted}, and "
+                f"the graph's has {extent}. Check the order of the arguments of {record.key[:200]} in its definition."
             )
 
 

@@ -31,6 +31,7 @@ ERRORS = (
     "success", "instantiation error", "host compile error", "device compile error", "run error", "wrong answer",
     "build time-out", "run time-out", "unknown error",
 )  # fmt: skip
+_ARCHIVES: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
 _VERSIONS = ("v0.2", "v0.3", "v0.4", "v0.5", "v0.6")
 
 
@@ -141,10 +142,8 @@ def lines_of(path: PathLike) -> Iterator[tuple[int, str]]:
     number = size = 0
     try:
         with open(path, "rb") as raw:
-            start = raw.peek(6)
-            packed: Any = (
-                gzip.open(raw) if start[:2] == b"\x1f\x8b" else lzma.open(raw) if start[:5] == b"\xfd7zXZ" else raw
-            )  # noqa: SIM115
+            opener = next((opener for magic, opener in _ARCHIVES.items() if raw.peek(6).startswith(magic)), None)
+            packed: Any = opener(raw) if opener else raw
             text = io.TextIOWrapper(packed, files.encoding_of(packed.peek(2)), errors="replace")
             while line := text.readline(MAX_LINE + 1):
                 number, size = number + 1, size + len(line)

@@ -121,7 +121,7 @@ class _Reader:
             body, where = self.get(first.attrs["source"]), self.get(first.attrs["condition"])
             always = isinstance(where, expr.Const) and where.value
             reduction = self.get(first.attrs["axis"]), self.get(first.attrs["combiner"]), None if always else where
-            if len(reduction[1].result) != len(body) or not all(axis.reduce for axis in reduction[0]):
+            if not _is_sound(reduction[1], len(body)) or not all(axis.reduce for axis in reduction[0]):
                 raise ValueError("a malformed reduction")
         else:
             body = self.get(at["body"])
@@ -129,6 +129,14 @@ class _Reader:
         if any(axis.reduce for axis in axes):
             raise ValueError("a reduction axis among the spatial ones")
         return Operation(at["name"], axes, dtypes, body, *reduction, attrs=attrs).check()  # type: ignore[misc]
+
+
+def _is_sound(reducer: Reducer, outputs: int) -> bool:
+    operands = {id(var) for var in reducer.lhs + reducer.rhs if type(var) is Var}
+    used = [node for node in expr.walk(*reducer.result) if isinstance(node, Var | Load)]
+    sizes = {len(part) for part in (reducer.lhs, reducer.rhs, reducer.result, reducer.identity)}
+    constant = all(isinstance(value, expr.Const) for value in reducer.identity)
+    return sizes == {outputs} and constant and all(id(node) in operands for node in used)
 
 
 def _dtype(name: str) -> str:

@@ -103,7 +103,7 @@ class Model:
     def score(
         self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
     ) -> Float[Array, "..."]:
-        """Scores for real-valued knobs `[..., knob]`; higher is faster. Composes with `jit`, `vmap`, `grad` and `jacfwd`.
+        """Scores for real-valued knobs `[..., knob]`; higher is faster. Composes with JAX's transformations.
 
         For a list of sketches, of any tasks on one machine, `knobs` is `[sketch, ..., knob]`, padded to the most knobs.
         GPU limits are not applied: see `margins`.
@@ -162,7 +162,7 @@ class Model:
         return batching.machine_for(self.features, sketch, hardware, self.hardware)
 
     def kernel(self, sketch: Sketches, hardware: HardwareLike = None) -> jax.tree_util.Partial:
-        """`evaluate` for this model and the sketch's machine, as a pytree that can be an argument of a jitted function."""
+        """`evaluate` for this model and the sketch's machine, as a pytree that a jitted function can take."""
         return jax.tree_util.Partial(_bound(self.design), self.weights, self.machine(sketch, hardware))
 
     def save(self, path: PathLike) -> None:
@@ -171,7 +171,8 @@ class Model:
         save_model(self, path)
 
     def __repr__(self) -> str:
-        return f"<model on {' + '.join(self.features.sets)}, {sum(array.size for array in self.weights.values()):,} weights>"
+        count = sum(array.size for array in self.weights.values())
+        return f"<model on {' + '.join(self.features.sets)}, {count:,} weights>"
 
 
 @lru_cache(maxsize=64)

@@ -1,5 +1,6 @@
 """The Flax network: one small MLP applied to every store, pooled into a score."""
 
+import itertools
 from typing import Annotated, Literal
 
 import jax
@@ -21,9 +22,9 @@ _LEAST_SECONDS = 1e-10
 class Architecture(Config, frozen=True, kw_only=True):
     """`pooling` says what a store's output is.
 
-    "sum": a part of the score. "time": the logarithm of a part of the time. "residual": a vector, summed over the stores
-    and passed through two residual layers, as in TenSet. "analytic": the logarithms of factors on
-    the analytic model's time for that store, one for each kind of work; `depth = 0` leaves the analytic model alone.
+    "sum": a part of the score. "time": the logarithm of a part of the time. "residual": a vector, summed over the
+    stores and passed through two residual layers, as in TenSet. "analytic": the logarithms of factors on the analytic
+    model's time for that store, one for each kind of work; `depth = 0` leaves the analytic model alone.
     """
 
     width: Annotated[int, msgspec.Meta(ge=1, le=8192)] = 128
@@ -47,7 +48,7 @@ class Network(nnx.Module):
         physical = shape.pooling == "analytic"
         self.pooling = shape.pooling
         self.mean, self.scale = Statistic(jnp.zeros(len(columns))), Statistic(jnp.ones(len(columns)))
-        self.layers = nnx.List([linear(a, b) for a, b in zip(sizes, sizes[1:])])
+        self.layers = nnx.List([linear(a, b) for a, b in itertools.pairwise(sizes)])
         self.residual = nnx.List([linear(sizes[-1], sizes[-1]) for _ in range(2 * (shape.pooling == "residual"))])
         self.analytic = AnalyticModel(columns) if physical else None
         if physical:  # it starts as the analytic model, with every factor at 1

@@ -50,7 +50,7 @@ def present(term: Term, c: Value) -> Value:
 
 
 def merged(index: Index) -> dict[Term, Value]:
-    """The flag, for each digit, that TVM merges it into the next digit of its fused loop: `x // 4 * 4 + x % 4` is `x`."""
+    """For each digit, the flag that TVM merges it into the next of its fused loop: `x // 4 * 4 + x % 4` is `x`."""
     if len(index.terms) < 2:
         return {}
     if "merged" not in index.memo:
@@ -86,7 +86,7 @@ def _coefficients(index: Index) -> dict[Loop, Value]:
         return {term.loops[0]: minimum(last, c) for term, c in index.terms.items()}
     gone, steepest = merged(index), 0
     mentions: dict[Loop, list[tuple[Value, Value]]] = {}
-    subtracted = []
+    subtracted: list[Loop] = []
     for term, c in index.terms.items():
         kept = present(term, c) * (1 - gone.get(term, 0))
         if limits(c)[0] < 0:  # these come last, the steepest last of all, and a subtraction is not an addition
@@ -136,7 +136,7 @@ def _count(index: Index) -> Value:
 
 
 def strides(accesses: list[list[Index]], shape: list[Value]) -> dict[Loop, tuple[Value, Value]]:
-    """For each loop that may index a buffer: the flag that it does, and its stride in the last dimension that it indexes."""
+    """For each loop that may index a buffer: the flag that it does, and its stride in the last such dimension."""
     found: dict[Loop, tuple[Value, Value]] = {}
     for access in accesses:
         own: dict[Loop, tuple[Value, Value]] = {}

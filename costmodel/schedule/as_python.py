@@ -51,7 +51,7 @@ class _Replay:
         return [f"{self.names(loops)}{',' * (len(loops) == 1)} = {source}"] if loops else []
 
     def apply(self, each: Step) -> tuple[Stage, list[Iterator], list[Iterator], list[Stage]]:
-        """The step's stage, that stage's loops before the step, the loops that it made, and all the stages before it."""
+        """The step's stage, its loops before the step, the loops that the step made, and all the stages before it."""
         stages = list(self.state.stages)
         stage = stages[each.stage]
         before = list(stage.loops)
@@ -183,9 +183,11 @@ def _te_lines(replay: _Replay, each: Step) -> Lines[str]:
             (new,) = (other for other in replay.state.stages if other not in stages)
             outputs = range(len(stage.op.dtypes))
             if isinstance(each, step.CacheRead):
-                yield f"{name(new)} = s.cache_read({own}, {each.scope!r}, [{replay.names(stages[n] for n in each.readers)}])"
+                readers = replay.names(stages[n] for n in each.readers)
+                yield f"{name(new)} = s.cache_read({own}, {each.scope!r}, [{readers}])"
             elif isinstance(each, step.CacheWrite):
-                yield f"{name(new)} = s.cache_write([{', '.join(f'{own}.op.output({n})' for n in outputs)}], {each.scope!r})[0]"
+                tensors = ", ".join(f"{own}.op.output({n})" for n in outputs)
+                yield f"{name(new)} = s.cache_write([{tensors}], {each.scope!r})[0]"
             else:
                 yield f"{name(new)} = s.rfactor({own}, {loop}, {each.position}){'[0]' * (len(outputs) > 1)}"
             yield from _te_axes(replay, new.loops, name(new))

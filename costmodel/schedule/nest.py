@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from costmodel.graph.expr import Axis, Expr
 from costmodel.graph.tensor import Operation
@@ -31,7 +30,8 @@ class Loop:
         self.attached: list[Block] = []
 
 
-class Guard(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Guard:
     """`index < bound` or, if `lower`, `index >= bound`; where the flag `active` is 0 it always holds.
 
     One that is `reduce` holds back a reduction's update, but not its initial store.
@@ -49,7 +49,8 @@ class Block:
     """One stage: inside the loops `outer` it allocates `region` of its tensors, and fills that with `loops`.
 
     `op` is the stage's definition after inlining. `values` gives each axis as an index into the whole tensor, and
-    `offsets` each axis counted from the start of its range. `implied` are guards that TVM also emits, though `guards` imply them.
+    `offsets` each axis counted from the start of its range.
+    `implied` are guards that TVM also emits, though `guards` imply them.
     """
 
     stage: Stage

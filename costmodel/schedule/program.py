@@ -26,14 +26,15 @@ def assemble(tape: Tape, wanted: list[Value]) -> Program:
     distinct = dict.fromkeys(wanted)
     levels = _levels(tape, [value for value in distinct if isinstance(value, Symbol)]) if tape.symbols else []
     operands = [arg for level in levels for symbol in level for arg in symbol.args]
-    head = dict.fromkeys([0, 1, *tape.knobs, *(value for value in (*distinct, *operands) if isinstance(value, int))])
+    first: list[Value] = [0, 1, *tape.knobs]
+    head = dict.fromkeys(first + [value for value in (*distinct, *operands) if isinstance(value, int)])
     register: dict[Value, int] = {value: n for n, value in enumerate(head)}
     for n, level in enumerate(levels):
         register.update(zip(level, itertools.count(len(head) + n * LANES)))
     placed = [symbol for level in levels for symbol in level]
     code = np.zeros((len(levels) * LANES, 4), np.int32)
     if placed:
-        rows = [(symbol.op, *map(register.get, symbol.args), 0, 0)[:4] for symbol in placed]
+        rows = [(symbol.op, *map(register.__getitem__, symbol.args), 0, 0)[:4] for symbol in placed]
         code[[register[symbol] - len(head) for symbol in placed]] = rows
     numbers = [max(-_LARGEST, min(value, _LARGEST)) if isinstance(value, int) else 1 for value in head]
     return Program(

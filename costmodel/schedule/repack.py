@@ -16,7 +16,7 @@ from costmodel.schedule.sketch import Schedule
 
 
 class Rewritten(NamedTuple):
-    """`graph` computes what the original does. `shapes` gives each packed weight's shape by its position in `inputs`."""
+    """`graph` computes what the original does. `shapes` gives each packed weight's shape by input number."""
 
     graph: Graph
     shapes: dict[int, tuple[int, ...]]
@@ -30,7 +30,7 @@ class Rewritten(NamedTuple):
 def rewrite_layout(schedule: Schedule, mode: int | None = None) -> Rewritten:
     """Store each layout-free weight in the order in which the schedule walks it.
 
-    `mode` is by default the target's: 0 changes nothing, 1 inserts a packing stage, and with 2 the weights arrive packed.
+    `mode` is by default the target's: 0 changes nothing, 1 inserts a packing stage, and with 2 weights arrive packed.
     """
     graph = schedule.sketch.graph
     mode = schedule.sketch.target.layout_rewrite if mode is None else mode

@@ -172,7 +172,7 @@ class Sketch:
         self.apply(step.Reorder(stage, tuple(order)))
 
     def fuse(self, *loops: Iterator, stage: StageLike | None = None) -> Iterator:
-        """`for i in 4: for j in 8` becomes `for i@j in 32`. With no loops, `stage` gets an outermost loop of extent 1."""
+        """`for i in 4: for j in 8` becomes `for i@j in 32`. With no loops, `stage` gets a new loop of extent 1."""
         number, places = self._locate_all(loops) if loops or stage is None else (self._number(stage), [])
         self.apply(step.Fuse(number, tuple(places)))
         return self.state.stages[number].loops[min(places, default=0)]
@@ -194,10 +194,10 @@ class Sketch:
 
     def auto_unroll(self, loop: Iterator, depth: int | str | None = None) -> None:
         """Within this loop, unroll innermost loops of up to `depth` statements in all. A name or None opens a knob."""
-        known = depth is not None and not isinstance(depth, str)
-        self.apply(
-            step.Pragma(*self._locate(loop), f"{step.AUTO_UNROLL}{depth if known else ''}"), [] if known else [depth]
-        )  # type: ignore[list-item]
+        if depth is None or isinstance(depth, str):
+            self.apply(step.Pragma(*self._locate(loop), step.AUTO_UNROLL), [depth])
+        else:
+            self.apply(step.Pragma(*self._locate(loop), f"{step.AUTO_UNROLL}{depth}"))
 
     def pragma(self, loop: Iterator, text: str) -> None:
         self.apply(step.Pragma(*self._locate(loop), text))

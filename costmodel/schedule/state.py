@@ -1,5 +1,6 @@
 """Applying steps to a graph's stages."""
 
+import math
 from collections.abc import Iterable
 
 import msgspec
@@ -47,8 +48,8 @@ class State:
             _APPLY[type(step)](self, stage, step)
         except _MisfitError as reason:
             raise CostModelError(
-                f"Step {len(self.steps)}, {msgspec.json.encode(step).decode()[:200]}, does not fit the graph: {reason}. "
-                "Check that the schedule was made for this workload."
+                f"Step {len(self.steps)}, {msgspec.json.encode(step).decode()[:200]}, does not fit the graph: "
+                f"{reason}. Check that the schedule was made for this workload."
             ) from None
         self.steps.append(step)
 
@@ -102,10 +103,8 @@ class State:
             raise _MisfitError("only adjacent loops can be fused, listed from the outside in")
         if len({part.reduce for part in parts}) > 1:
             raise _MisfitError("a spatial loop cannot be fused with a reduction loop")
-        size = product([part.size or 0 for part in parts])
-        fused = Iterator(
-            stage, "@".join(part.name for part in parts) or "unit", any(p.reduce for p in parts), size or None
-        )  # type: ignore[arg-type]
+        name, size = "@".join(part.name for part in parts) or "unit", math.prod(part.size or 0 for part in parts)
+        fused = Iterator(stage, name, any(part.reduce for part in parts), size or None)
         fused.parts = parts
         for part in parts:
             part.successor = fused

@@ -12,7 +12,7 @@ from costmodel.schedule import access, limits, walks
 from costmodel.schedule.counts import COUNTS
 from costmodel.schedule.layout import packable
 from costmodel.schedule.lower import lower
-from costmodel.schedule.nest import Loop, Nest
+from costmodel.schedule.nest import Block, Loop, Nest
 from costmodel.schedule.program import assemble
 from costmodel.schedule.rows import Row, rows_of
 from costmodel.schedule.scalar import Value
@@ -70,7 +70,7 @@ def tabulate(state: State, target: Target, physics: bool = True) -> Tables:
 
     cells = _Cells(S=len(rows), B=buffers, D=dims, L=depth, C=len(COUNTS), F=len(FACTS))
     scalar = {block: limits.scalarised(block, group[0].counter) for block, group in by_block.items()}
-    usage = {}
+    usage: dict[Block, limits.Usage] = {}
     for root in nest.roots if target.gpu else ():
         usage |= dict.fromkeys(limits.within(root), limits.kernel_usage(root, scalar))
     for n, row in enumerate(rows):
