@@ -1,7 +1,6 @@
 """Build, check and time our schedules with TVM. `tune` and `collect` do this with `--runner tvm`."""
 
-from costmodel import workload
-from costmodel.search.space import sample_schedules
+from costmodel import sample_schedules, workload
 from costmodel.tvm import Runner
 
 schedules = sample_schedules(workload("matmul", n=128, m=128, k=128), "llvm", 4)

@@ -2,9 +2,7 @@
 
 import tempfile
 
-from costmodel import evaluate, rank, train, workload
-from costmodel.measure import CRunner
-from costmodel.search.space import sample_schedules
+from costmodel import CRunner, evaluate, rank, sample_schedules, train, workload
 from costmodel.tvm import export_record
 
 with tempfile.TemporaryDirectory() as folder:

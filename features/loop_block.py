@@ -39,7 +39,7 @@ def extract(nests: Nests) -> Float[Array, "42 S N"]:
     level, store, extent, reducing = nests.level, nests.store, nests.extent, nests.loop["reduce"] > 0
     first = (store["first_output"] > 0) & nests.mask
     # An initial store shares the loops outside the reduction, and repeats the spatial ones inside it.
-    has_init = store["init_loops"] >= 0
+    has_init = (store["init_loops"] >= 0) & nests.mask
     repeated = has_init & (level >= store["init_loops"]) & ~reducing
     in_init = repeated | (level < store["init_loops"])
     (updates, inits), (around, around_init) = (

@@ -53,10 +53,8 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     virtual = power(body.total(body.virtual))
     tile = jnp.maximum(nests.fact("local_bytes") / 4, 1.0)
     wanted = _BASE_REGISTERS + tile + 2 * jnp.sqrt(tile)
-    registers = jnp.minimum(
-        wanted, jnp.minimum(machine["vector_registers"], machine["registers_per_core"] / (warps * warp))
-    )
-    spilled = 1 - registers / wanted
+    allowed = jnp.minimum(machine["vector_registers"], machine["registers_per_core"] / (warps * warp))
+    registers, spilled = jnp.minimum(wanted, allowed), jnp.maximum(wanted - allowed, 0.0) / wanted
     room = jnp.minimum(
         jnp.minimum(machine["threads_per_core"] / (warps * warp), machine["blocks_per_core"]),
         jnp.minimum(

@@ -34,7 +34,7 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype
 
 
-def _operator(op: str, swap: bool = False) -> Callable[[Any, Any], Any]:
+def operator_of(op: str, swap: bool = False) -> Callable[[Any, Any], Any]:
     return (lambda self, other: binary(op, other, self)) if swap else (lambda self, other: binary(op, self, other))
 
 
@@ -61,15 +61,15 @@ class Expr:
     def astype(self, dtype: str) -> Expr:
         return cast(dtype, self)
 
-    __add__, __radd__ = _operator("+"), _operator("+", swap=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", swap=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", swap=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swap=True)
-    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swap=True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", swap=True)
-    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
-    __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
-    __and__, __or__ = _operator("and"), _operator("or")
+    __add__, __radd__ = operator_of("+"), operator_of("+", swap=True)
+    __sub__, __rsub__ = operator_of("-"), operator_of("-", swap=True)
+    __mul__, __rmul__ = operator_of("*"), operator_of("*", swap=True)
+    __truediv__, __rtruediv__ = operator_of("/"), operator_of("/", swap=True)
+    __floordiv__, __rfloordiv__ = operator_of("//"), operator_of("//", swap=True)
+    __mod__, __rmod__ = operator_of("%"), operator_of("%", swap=True)
+    __lt__, __le__, __gt__, __ge__ = operator_of("<"), operator_of("<="), operator_of(">"), operator_of(">=")
+    __eq__, __ne__ = operator_of("=="), operator_of("!=")  # type: ignore[assignment]
+    __and__, __or__ = operator_of("and"), operator_of("or")
     __hash__ = object.__hash__
 
     def __neg__(self) -> Expr:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expr import Axis, Expr, Load, Var, as_expr, is_float, substitute, walk
+from costmodel.graph.expr import Axis, Expr, Load, Var, as_expr, is_float, operator_of, substitute, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +111,11 @@ class Tensor:
         return self[indices]
 
     __iter__ = None
+    # A tensor with no dimensions stands for its one element.
+    __add__, __radd__ = operator_of("+"), operator_of("+", swap=True)
+    __sub__, __rsub__ = operator_of("-"), operator_of("-", swap=True)
+    __mul__, __rmul__ = operator_of("*"), operator_of("*", swap=True)
+    __truediv__, __rtruediv__ = operator_of("/"), operator_of("/", swap=True)
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
