@@ -8,7 +8,7 @@ demo: $(VENV)/.core
 	$(BIN)/costmodel demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --durations 5
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -134,7 +134,8 @@ def each_once(kernel: Callable[[Tables], Any], stacked: Tables, chunk: int = 64)
     """Run a jitted kernel of a stack of knob-free tables, `chunk` at a time."""
     total, parts = len(stacked.sizes), []
     for start in range(0, total, chunk):
-        rows = np.minimum(np.arange(start, start + chunk), total - 1)
+        whole = start + chunk <= total
+        rows = slice(start, start + chunk) if whole else np.minimum(np.arange(start, start + chunk), total - 1)
         parts.append(kernel(Tables(*(array[rows] for array in stacked))))
     return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:total], *parts)
 

@@ -24,8 +24,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name in _COMMANDS:
-    if not os.path.exists(os.path.join(os.path.dirname(__file__), f"{_name}.py")):
-        continue
     app.command(_name)(importlib.import_module(f"costmodel.cli.{_name}").command)
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from costmodel.features import extract
+from costmodel.features.analytic import PER
 from costmodel.features.batching import in_chunks, machine_of
 from costmodel.features.sets import Features
 from costmodel.graph.expr import bytes_of
@@ -71,8 +72,11 @@ def breakdown(model: Model, schedule: Schedule, hardware: Hardware) -> dict[str,
         for name, ms in zip(CYCLES, times.sum(0).tolist())
         if ms > 0
     ]
-    memory = rows[:, model.features.names.index(f"analytic.{hardware.kind}.memory")].astype(np.float64)
-    moved = (np.exp2(memory) - 1).sum() * hardware.memory_gb_per_s / hardware.clock_ghz  # the column is in cycles
+    memory, turns = (
+        np.exp2(rows[:, model.features.names.index(f"analytic.{name}")].astype(np.float64)) - 1
+        for name in (f"{hardware.kind}.memory", "turns")
+    )
+    moved = (memory * turns / PER**2).sum() * hardware.memory_gb_per_s / hardware.clock_ghz  # from cycles
     return {
         "predicted_ms": float(times.sum()),
         "by_cause": by_cause(times.sum(0)),

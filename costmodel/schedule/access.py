@@ -1,22 +1,21 @@
-"""How one store walks one buffer: which loops index it, how far, and by what stride."""
+"""How one store walks one buffer: which loops index it, how far, and by what stride. Loops go by their depth."""
 
 from costmodel.schedule.index import Digit, Index, Part, Term, widen
-from costmodel.schedule.nest import Loop
 from costmodel.schedule.scalar import Value, choose, equal, less, limits, maximum, minimum, nonzero
 
 _FAR = 1 << 40
 
 
-def uses(index: Index) -> dict[Loop, Value]:
+def uses(index: Index) -> dict[int, Value]:
     """For each loop, the flag that its variable is left in the simplified index."""
-    if "uses" not in index.memo:
-        found: dict[Loop, Value] = {}
+    if "uses" not in (memo := index.memo):
+        found: dict[int, Value] = {}
         for term, c in index.terms.items():
-            inner = {term.loop: term.live} if isinstance(term, Digit) else uses(term.base)
+            inner = {term.loop.depth: term.live} if isinstance(term, Digit) else uses(term.base)
             for loop, flag in inner.items():
                 found[loop] = maximum(found.get(loop, 0), flag * nonzero(c))
-        index.memo["uses"] = found
-    return index.memo["uses"]
+        memo["uses"] = found
+    return memo["uses"]
 
 
 def spans(indices: list[Index], depth: int) -> list[Value]:
@@ -24,9 +23,16 @@ def spans(indices: list[Index], depth: int) -> list[Value]:
 
     It may stop short where the rest would be 1.
     """
+    if len(indices) > 1:
+        return _spans(indices, depth)
+    memo = indices[0].memo
+    if depth not in memo:
+        memo[depth] = _spans(indices, depth) if indices[0].terms else []
+    return memo[depth]
+
+
+def _spans(indices: list[Index], depth: int) -> list[Value]:
     first = indices[0]
-    if len(indices) == 1 and not first.terms:
-        return []
     if len(indices) == 1 and all(type(term) is Digit for term in first.terms):
         size: Value = 1
         row = [size] * depth
@@ -51,49 +57,45 @@ def present(term: Term, c: Value) -> Value:
 
 def merged(index: Index) -> dict[Term, Value]:
     """For each digit, the flag that TVM merges it into the next of its fused loop: `x // 4 * 4 + x % 4` is `x`."""
-    if len(index.terms) < 2:
-        return {}
-    if "merged" not in index.memo:
-        found: dict[Term, Value] = {}
-        digits = [(term, c) for term, c in index.terms.items() if isinstance(term, Digit) and term.fused]
-        for outer, a in digits:
-            for inner, b in digits:
-                if inner.loop is outer.loop and inner.rank > outer.rank:
-                    fits = equal(outer.below, inner.below * inner.extent) * equal(a, b * inner.extent)
-                    found[outer] = found.get(outer, 0) + fits * present(outer, a) * present(inner, b)
-        index.memo["merged"] = found
-    return index.memo["merged"]
+    found: dict[Term, Value] = {}
+    digits = [(term, c) for term, c in index.terms.items() if isinstance(term, Digit) and term.fused]
+    for outer, a in digits:
+        for inner, b in digits:
+            if inner.loop is outer.loop and inner.rank > outer.rank:
+                fits = equal(outer.below, inner.below * inner.extent) * equal(a, b * inner.extent)
+                found[outer] = found.get(outer, 0) + fits * present(outer, a) * present(inner, b)
+    return found
 
 
-def coefficients(index: Index) -> dict[Loop, Value]:
+def coefficients(index: Index) -> dict[int, Value]:
     """What TVM takes for each loop's coefficient.
 
     It reads the terms from the largest scale down and keeps the last factor that it meets after the variable, unless
     it met an addition first. A variable met again with no factor gets a placeholder value, 2.
     """
-    if "coefficients" not in index.memo:
-        index.memo["coefficients"] = _coefficients(index)
-    return index.memo["coefficients"]
+    if "coefficients" not in (memo := index.memo):
+        memo["coefficients"] = _coefficients(index)
+    return memo["coefficients"]
 
 
-def _coefficients(index: Index) -> dict[Loop, Value]:
+def _coefficients(index: Index) -> dict[int, Value]:
     if len(index.terms) == 1 and type(only := next(iter(index.terms))) is Digit:
-        return {only.loop: abs(index.terms[only])}
+        return {only.loop.depth: abs(index.terms[only])}
     last = _last_factor(index)
     if len(index.loops()) == len(index.terms) and all(
         type(t) is Digit and limits(c)[0] > 0 for t, c in index.terms.items()
     ):
-        return {term.loops[0]: minimum(last, c) for term, c in index.terms.items()}
+        return {term.loops[0].depth: minimum(last, c) for term, c in index.terms.items()}
     gone, steepest = merged(index), 0
-    mentions: dict[Loop, list[tuple[Value, Value]]] = {}
-    subtracted: list[Loop] = []
+    mentions: dict[int, list[tuple[Value, Value]]] = {}
+    subtracted: list[int] = []
     for term, c in index.terms.items():
         kept = present(term, c) * (1 - gone.get(term, 0))
         if limits(c)[0] < 0:  # these come last, the steepest last of all, and a subtraction is not an addition
             steepest = maximum(steepest, kept * -c)  # type: ignore[assignment]
-            subtracted += term.loops
+            subtracted += [loop.depth for loop in term.loops]
         elif isinstance(term, Digit):
-            mentions.setdefault(term.loop, []).append((kept, c))
+            mentions.setdefault(term.loop.depth, []).append((kept, c))
         else:
             summed = less(1, _count(term.base))
             for loop, inner in coefficients(term.base).items():
@@ -109,7 +111,7 @@ def _coefficients(index: Index) -> dict[Loop, Value]:
             least = choose(less(least, _FAR), least + scaled * less(least, 2), 1)
         found[loop] = minimum(last, least)
     for part, c in index.terms.items():  # in `x + (a * 4 + b) % 7`, x comes first and so takes the factor 4
-        if isinstance(part, Part) and part.modulo and (others := found.keys() - part.loops):
+        if isinstance(part, Part) and part.modulo and (others := found.keys() - {loop.depth for loop in part.loops}):
             factor, unscaled = _last_factor(part.base), present(part, c) * less(c, 2)
             takes = (
                 unscaled
@@ -135,11 +137,11 @@ def _count(index: Index) -> Value:
     return sum((present(term, c) for term, c in index.terms.items()), nonzero(index.constant))
 
 
-def strides(accesses: list[list[Index]], shape: list[Value]) -> dict[Loop, tuple[Value, Value]]:
+def strides(accesses: list[list[Index]], shape: list[Value]) -> dict[int, tuple[Value, Value]]:
     """For each loop that may index a buffer: the flag that it does, and its stride in the last such dimension."""
-    found: dict[Loop, tuple[Value, Value]] = {}
+    found: dict[int, tuple[Value, Value]] = {}
     for access in accesses:
-        own: dict[Loop, tuple[Value, Value]] = {}
+        own: dict[int, tuple[Value, Value]] = {}
         step: Value = 1
         for index, extent in zip(reversed(access), reversed(shape)):
             if index.terms:

@@ -28,7 +28,7 @@ Operations = tuple[Value, Value, Value]
 
 
 def index_operations(index: Index) -> Operations:
-    if "operations" not in index.memo:
+    if "operations" not in (memo := index.memo):
         terms, add, mul, div = nonzero(index.constant), 0, 0, 0
         gone = merged(index)
         for term, c in index.terms.items():
@@ -36,16 +36,20 @@ def index_operations(index: Index) -> Operations:
             terms, add, mul, div = terms + here, add + here * a, mul + here * (m + less(1, abs(c))), div + here * d  # type: ignore[assignment]
             if flag := gone.get(term, 0):
                 terms, mul, div = terms - flag, mul - flag, div - 2 * flag  # type: ignore[assignment]
-        index.memo["operations"] = add + maximum(terms - 1, 0), mul, div
-        index.memo["terms"] = terms
-    return index.memo["operations"]
+        memo["terms"], memo["operations"] = terms, (add + maximum(terms - 1, 0), mul, div)
+    return memo["operations"]
+
+
+def _terms(index: Index) -> Value:
+    index_operations(index)
+    return index.memo["terms"]
 
 
 def _term_operations(term: Term) -> Operations:
     if isinstance(term, Digit):
         return 0, 0, less(1, term.below) + less(1, term.above)
     add, mul, div = index_operations(term.base)
-    alone = less(term.base.memo["terms"], 2)
+    alone = less(_terms(term.base), 2)
     absorbed = sum(present(inner, c) * less(abs(c), 2) * _absorbs(inner, term) for inner, c in term.base.terms.items())
     return add, mul, div + (1 - alone * absorbed)
 
@@ -65,7 +69,7 @@ def _is_quotient(term: Term) -> Value:
     if not term.modulo:
         return 1
     inner = sum(present(part, c) * less(abs(c), 2) * _is_quotient(part) for part, c in term.base.terms.items())
-    return less(term.base.memo["terms"], 2) * inner
+    return less(_terms(term.base), 2) * inner
 
 
 class Counter:
@@ -77,8 +81,7 @@ class Counter:
         self.conditions: list[tuple[Value, Index]] = []
         self._proofs: dict[Expr, tuple[Value, Index | None]] = {}
         self._guarded = block.spans(set()) if block.guards else {}
-        for axis in block.op.axis:
-            self._add(_AT["target_add"], index_operations(block.values[axis]), 1)
+        self._add_indices(_AT["target_add"], [block.values[axis] for axis in block.op.axis], 1)
         for guard in block.guards:
             at = _AT["reduce_guard_add" if guard.reduce else "guard_add"]
             self._add(at, (*index_operations(guard.index), 1), guard.active)
@@ -89,11 +92,17 @@ class Counter:
             if amount:
                 self.counts[n] = self.counts[n] + amount * weight
 
+    def _add_indices(self, at: int, indices: list[Index], weight: Value) -> None:
+        self._add(at, [sum(each) for each in zip(*map(index_operations, indices))], weight)
+
     def _visit(self, node: Expr, weight: Value) -> None:
         if not weight or isinstance(node, Const):
             return
         if isinstance(node, Var):
             return self._add(_INT, index_operations(self.block.values[node]), weight)  # type: ignore[index]
+        if type(node) is Load and None not in (indices := list(map(self.block.index, node.args))):
+            self.counts[_AT["load"]] += weight
+            return self._add_indices(_INT, indices, weight)  # type: ignore[arg-type]
         if node.dtype == "bool":
             weight = weight * (1 - self._always(node))
             if (difference := self._proofs[node][1]) is not None:
@@ -129,7 +138,7 @@ class Counter:
         bare = Index(difference.terms)
         add, mul, div = index_operations(bare)
         if node.op in ("<", "<="):  # type: ignore[attr-defined]
-            alone = less(bare.memo["terms"], 2)
+            alone = less(_terms(bare), 2)
             for term, c in bare.terms.items():
                 lone = alone * present(term, c)
                 mul, div = mul - lone * less(1, abs(c)), div - lone * _is_quotient(term)

@@ -6,6 +6,7 @@ Whether a term survives can depend on a knob, so both outcomes are kept, each wi
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from costmodel.graph.expr import Binary, Cast, Const, Expr, Var, is_float
@@ -32,10 +33,11 @@ class Digit:
     `above` is the product of the extents fused outside it, and `rank` grows from the outermost digit of a nest inwards.
     """
 
-    __slots__ = ("above", "below", "extent", "fused", "live", "loop", "loops", "present", "rank")
+    __slots__ = ("above", "below", "extent", "fused", "key", "live", "loop", "loops", "present", "rank")
 
     def __init__(self, loop: Loop, extent: Value, below: Value, above: Value, position: int) -> None:
         self.loop, self.extent, self.below, self.above = loop, extent, below, above
+        self.key = (loop.depth, position, extent, below, above)
         self.present = less(1, extent)
         self.fused = below != 1 or above != 1
         self.loops, self.live, self.rank = (loop,), gate(extent), (loop.depth, position)
@@ -47,11 +49,12 @@ class Digit:
 class Part:
     """`base // by`, or with `modulo` set, `base % by`."""
 
-    __slots__ = ("base", "by", "loops", "modulo")
+    __slots__ = ("base", "by", "key", "loops", "modulo")
     live = present = 1
 
     def __init__(self, base: Index, by: Value, modulo: bool) -> None:
         self.base, self.by, self.modulo, self.loops = base, by, modulo, base.loops()
+        self.key = (base.key, by, modulo)
 
     def bounds(self, depth: int) -> tuple[Value, Value]:
         low, high = self.base.bounds(depth)
@@ -67,12 +70,25 @@ Term = Digit | Part
 class Index:
     """`constant + sum(coefficient * term)`. Treat it as immutable."""
 
-    __slots__ = ("_bounds", "constant", "memo", "terms")
+    __slots__ = ("_bounds", "_memo", "constant", "terms")
 
     def __init__(self, terms: dict[Term, Value], constant: Value = 0) -> None:
         self.terms, self.constant = terms, constant
         self._bounds: dict[int, tuple[Value, Value]] = {}
-        self.memo: dict[str, Any] = {}
+        self._memo: dict[Any, Any] | None = None
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for indices that differ only in which nest their loops belong to."""
+        return (self.constant, *[(term.key, c) for term, c in self.terms.items()])
+
+    @property
+    def memo(self) -> dict[Any, Any]:
+        """Room for results that follow from `key` alone. A log's schedules repeat their indices, and share these."""
+        if self._memo is None:
+            folded = all(term.loops[0].folded for term in self.terms if term.loops) and isinstance(self.constant, int)
+            self._memo = _shared_memo(self.key) if folded else {}
+        return self._memo
 
     def __add__(self, other: Index) -> Index:
         if other is ZERO or self is ZERO:
@@ -135,6 +151,11 @@ class Index:
             return whole, rest
         quotient, remainder = (Index({Part(rest, by, modulo): wraps}) for modulo in (False, True))
         return whole + quotient, rest * (1 - wraps) + remainder
+
+
+@lru_cache(maxsize=1 << 15)
+def _shared_memo(key: tuple[Any, ...]) -> dict[Any, Any]:
+    return {}
 
 
 ZERO = Index({})

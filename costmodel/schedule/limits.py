@@ -49,7 +49,7 @@ def scalarised(block: Block, counter: Counter) -> Value:
             for active, index in [
                 (guard.active, guard.index) for guard in block.guards + block.implied
             ] + counter.conditions:
-                flag = maximum(flag, active * less(0, uses(index).get(loop, 0)))
+                flag = maximum(flag, active * less(0, uses(index).get(loop.depth, 0)))
     return flag
 
 

@@ -29,7 +29,7 @@ def lower(state: State, as_featurised: bool = False) -> Nest:
         else:
             region = [whole(extent) for extent in stage.shape]
         block = Block(stage, rewrites.flattened(stage.definition, inlined, as_featurised), scope, outer, region)
-        _build_loops(block, paths)
+        _build_loops(block, paths, not state.tape.knobs)
         if outer:
             outer[-1].attached.insert(0, block)
         for load in block.op.loads:
@@ -75,7 +75,7 @@ def _region(stage: Stage, outer: list[Loop], scope: str, reads: dict[Block, list
     return region
 
 
-def _build_loops(block: Block, paths: dict[Iterator, tuple[Block, int]]) -> None:
+def _build_loops(block: Block, paths: dict[Iterator, tuple[Block, int]], folded: bool) -> None:
     stage, op = block.stage, block.op
     extents = stage.extents(stage.domain | {axis: span.size for axis, span in zip(op.axis, block.region)})
     order = stage.loops
@@ -84,7 +84,7 @@ def _build_loops(block: Block, paths: dict[Iterator, tuple[Block, int]]) -> None
     depth = block.outer[-1].depth + block.outer[-1].real if block.outer else 0
     values: dict[Iterator, Index] = {}
     for position, it in enumerate(order):
-        loop = Loop(it.name, extents[it], it.kind, it.reduce, it.unroll, depth)
+        loop = Loop(it.name, extents[it], it.kind, it.reduce, it.unroll, depth, folded)
         block.loops.append(loop)
         paths[it] = block, position
         depth += loop.real

@@ -19,11 +19,15 @@ class Loop:
 
     It is `real` unless it is known to have extent 1 and is not bound to a thread; `depth` counts the real loops around
     it. `unroll` is the depth of the unroll pragma on it, if any.
+    It is `folded` if its nest has no open knobs.
     """
 
-    __slots__ = ("attached", "depth", "extent", "kind", "name", "real", "reduce", "unroll")
+    __slots__ = ("attached", "depth", "extent", "folded", "kind", "name", "real", "reduce", "unroll")
 
-    def __init__(self, name: str, extent: Value, kind: Kind, reduce: bool, unroll: Value | None, depth: int) -> None:
+    def __init__(
+        self, name: str, extent: Value, kind: Kind, reduce: bool, unroll: Value | None, depth: int, folded: bool
+    ) -> None:
+        self.folded = folded
         self.name, self.extent, self.kind, self.reduce, self.depth = name, extent, kind, reduce, depth
         self.real = extent != 1 or kind in BOUND
         self.unroll = None if kind in BOUND else unroll  # TVM drops a pragma on a bound loop

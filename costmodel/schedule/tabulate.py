@@ -111,8 +111,8 @@ def _fill_buffers(cells: _Cells, nest: Nest, row: Row, first: int, physics: bool
         cells.put("allocated", line, allocated)
         for dim, indices in enumerate(zip(*accesses), line * dims):
             cells.put("span", dim, access.spans(list(dict.fromkeys(indices)), depth))
-        for loop, (flag, stride) in access.strides(accesses, shape).items():
-            values["uses"][line * depth + loop.depth], values["stride"][line * depth + loop.depth] = flag, stride
+        for level, (flag, stride) in access.strides(accesses, shape).items():
+            values["uses"][line * depth + level], values["stride"][line * depth + level] = flag, stride
         if physics:
             for loop, (reach, step) in walks.walk(accesses[0], allocated).items():
                 values["reach"][line * depth + loop.depth], values["step"][line * depth + loop.depth] = reach, step

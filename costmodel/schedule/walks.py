@@ -20,8 +20,8 @@ def walk(indices: list[Index], allocated: list[Value]) -> dict[Loop, tuple[Value
             if isinstance(term, Digit):
                 digits[term] = maximum(digits.get(term, 0), nonzero(c))
             else:
-                for loop, flag in uses(term.base).items():
-                    opaque[loop] = maximum(opaque.get(loop, 0), flag * nonzero(c))
+                for loop in term.loops:
+                    opaque[loop] = maximum(opaque.get(loop, 0), uses(term.base)[loop.depth] * nonzero(c))
         for loop, flag, step in _steps(index):
             steps.setdefault(loop, []).append((flag, step * stride))
         stride = stride * size
