@@ -1,5 +1,6 @@
 """How good a ranking is, task by task. A record without a score ranks last."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,7 +78,7 @@ def summarise(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
         else:
             rows.append(
                 about
-                | {"best_ms": 1e3 * float(times.min()), "median_ms": 1e3 * float(np.median(times))}
+                | {"best_ms": 1e3 * float(times.min()), "median_ms": 1e3 * statistics.median(times.tolist())}
                 | task_metrics(own, times)
             )
     means = {name: float(np.mean([row[name] for row in rows])) if rows else None for name in METRICS}

@@ -77,7 +77,7 @@ class AnalyticModel(nnx.Module):
 
     @property
     def cycles(self) -> Float[Array, " constant"]:
-        return np.array([cycles for cycles, _ in CYCLES.values()], np.float32) * jnp.exp(_PACE * self.adjustment[...])
+        return jnp.exp(_PACE * self.adjustment[...]) * np.array([cycles for cycles, _ in CYCLES.values()], np.float32)
 
     def seconds(self, row: Float[Array, " column"]) -> Float[Array, " constant"]:
         """One store's time for each kind of work."""
