@@ -10,6 +10,7 @@ import costmodel
 from costmodel import CostModelError, Record, Sketch
 from costmodel.api.explain import _moves, explain, explain_log
 from costmodel.cli import app
+from costmodel.features.analytic import PER
 from costmodel.features.sets import Features
 from costmodel.model.analytic import CYCLES
 from costmodel.model.explain import knows, unfitted
@@ -61,7 +62,8 @@ def textbook_ms(schedule):
     """Work times cycles over the clock, in NumPy, from tables with the knobs folded in."""
     features = Features(sets=("analytic",))
     rows = featurize_schedules(features, [schedule], [1.0], MACHINE).rows.astype(float)
-    work = {name: (2 ** rows[:, features.names.index(f"analytic.{name}")] - 1).sum() for name in CYCLES}
+    counts = dict(zip(features.names, 2**rows.T - 1))
+    work = {name: (counts[f"analytic.{name}"] * counts["analytic.turns"] / PER**2).sum() for name in CYCLES}
     return {name: work[name] * cycles / MACHINE.clock_ghz / 1e6 for name, (cycles, _) in CYCLES.items()}
 
 

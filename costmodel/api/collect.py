@@ -76,7 +76,7 @@ def _fill(job: Job, folder: Path, count: int, runner: Runner, rules: Sequence[Ru
     path = folder / (_file_name(f"({key},{job.target.kind})") + ".json")
     journal = Journal(path)
     done = [record for record in journal.records if record.key == key]
-    todo = []
+    fresh = []
     if len(done) < count:
         rng = np.random.default_rng([seed, *hashlib.sha256(key.encode()).digest()[:8]])
         try:
@@ -85,10 +85,10 @@ def _fill(job: Job, folder: Path, count: int, runner: Runner, rules: Sequence[Ru
             log.warning("%s", error)
         else:
             known = {record.steps for record in done}
-            todo = [schedule for schedule in drawn if schedule.steps not in known][: count - len(done)]
-    done += journal.measure(todo, runner)
+            fresh = [schedule for schedule in drawn if schedule.steps not in known][: count - len(done)]
+    done += journal.measure(fresh, runner)
     times = [record.time for record in done if not math.isnan(record.time)]
-    return Collected(key, path, len(done), len(todo), len(done) - len(times), 1e3 * min(times, default=math.nan))
+    return Collected(key, path, len(done), len(fresh), len(done) - len(times), 1e3 * min(times, default=math.nan))
 
 
 def _file_name(text: str) -> str:
