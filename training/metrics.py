@@ -1,6 +1,5 @@
 """How good a ranking is, task by task. A record without a score ranks last."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +68,8 @@ def timed_tasks(data: Dataset, scores: np.ndarray) -> list[tuple[int, np.ndarray
 
 def summarise(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
     """Unweighted means over tasks (None if no task can be judged), the figures `by_task`, and the `skipped` tasks."""
-    rows, skipped = [], []
+    rows: list[dict[str, Any]] = []
+    skipped = []
     for task, own, times in timed_tasks(data, scores):
         about = {"workload_key": data.tasks[task].key, "machine": data.tasks[task].machine, "records": len(times)}
         if len(times) < MIN_RECORDS or times.min() == times.max():
@@ -78,7 +78,7 @@ def summarise(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
         else:
             rows.append(
                 about
-                | {"best_ms": 1e3 * float(times.min()), "median_ms": 1e3 * statistics.median(times.tolist())}
+                | {"best_ms": 1e3 * float(times.min()), "median_ms": 1e3 * float(np.median(times))}
                 | task_metrics(own, times)
             )
     means = {name: float(np.mean([row[name] for row in rows])) if rows else None for name in METRICS}
