@@ -130,3 +130,8 @@ def check_kind(hardware: Hardware, target: Target) -> None:
             f"The hardware {hardware.name!r} is a {hardware.kind.upper()}, but the schedule's target is "
             f"{target.kind!r}. Give a description of the machine that the schedule is for."
         )
+
+
+def usable_cores() -> int:
+    """How many logical cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

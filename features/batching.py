@@ -14,7 +14,15 @@ from jaxtyping import Array, ArrayLike
 from costmodel.errors import CostModelError
 from costmodel.features import on_chip
 from costmodel.features.sets import Features, Machine
-from costmodel.hardware import Hardware, Target, check_kind, generic_hardware, known_hardware, load_hardware
+from costmodel.hardware import (
+    Hardware,
+    Target,
+    check_kind,
+    generic_hardware,
+    known_hardware,
+    load_hardware,
+    usable_cores,
+)
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.tables import Tables, stack
 
@@ -125,7 +133,7 @@ def in_chunks(kernel: Kernel, tables: Tables, knobs: np.ndarray, chunk: int | No
         for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(run(start) if start else opening)):
             whole[start : start + size] = part
 
-    with ThreadPoolExecutor(_cores() if on_cpu else 2) as threads:
+    with ThreadPoolExecutor(usable_cores() if on_cpu else 2) as threads:
         list(threads.map(fill, range(0, total, size)))
     return results
 
@@ -152,7 +160,3 @@ def quickly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function, static_argnums=0, compiler_options=_QUICK if jax.default_backend() == "cpu" else None)
 
     return lambda *args: jitted()(*args)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -23,7 +23,7 @@ from costmodel.formats import grouping
 from costmodel.formats.catalog import Catalog, Definitions, check_notes
 from costmodel.formats.log import DamagedArchiveError, Record, lines_of, parse_outcome, parse_record
 from costmodel.graph.graph import Graph
-from costmodel.hardware import Target
+from costmodel.hardware import Target, usable_cores
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import Step
 from costmodel.schedule.tables import Tables, bucket_of, covering, stack
@@ -186,7 +186,7 @@ def pieces_of(paths: Sequence[str], workers: int, physics: bool) -> list[Piece]:
 def default_workers(paths: Sequence[str]) -> int:
     """None for a little data, since a worker takes a third of a second to start."""
     size = sum(os.path.getsize(path) * (30 if Path(path).suffix in (".gz", ".xz") else 1) for path in paths)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     return 0 if size < _SMALL_BYTES or cores < 2 else min(cores, 16)
 
 
