@@ -7,35 +7,11 @@ DATA holds the `cpu` and `roller` sets. TVM v0.8 has no wheel, so it cannot run 
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-import psutil
-
-
-def timed(words: list, cache: Path) -> dict[str, float]:
-    """Wall seconds, and the peak of the memory that the command and its workers hold between them."""
-    command, environment = (
-        [sys.executable, "-m", "costmodel", *map(str, words)],
-        os.environ | {"XDG_CACHE_HOME": str(cache)},
-    )
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while True:
-        try:
-            if process.wait(0.2):
-                sys.exit(f"failed: {command}")
-            return {"seconds": round(time.perf_counter() - start, 2), "peak_mb": peak >> 20}
-        except psutil.TimeoutExpired:
-            try:
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-            except psutil.NoSuchProcess:
-                continue
+from processes import timed
 
 
 def main() -> None:

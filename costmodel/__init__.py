@@ -30,6 +30,7 @@ _PUBLIC = {
     "Model": "model.model",
     "load_model": "model.file",
     "featurize": "api.features",
+    "build_dataset": "api.dataset",
     "demo": "api.demo",
     "unpack_demo": "api.demo",
     "describe": "api.show",

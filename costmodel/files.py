@@ -1,16 +1,20 @@
 """Reading text as people save it, and writing files so that a crash never leaves half of one."""
 
 import codecs
+import fcntl
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from costmodel.errors import CostModelError
 
 PathLike = str | os.PathLike[str]
+
+DATASET = "costmodel-dataset.json"
+"""The file that marks a folder as a data set."""
 
 
 def encoding_of(start: bytes) -> str:
@@ -67,3 +71,46 @@ def write(path: PathLike, content: str | bytes) -> None:
     """Write a whole file atomically."""
     with atomic(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def resumable(path: PathLike) -> Iterator[None]:
+    """Around writing that a rerun takes up again: a failure becomes a message that says so."""
+    try:
+        yield
+    except OSError as error:
+        raise CostModelError(
+            f"{path}: cannot write it ({error.strerror}). Finished work is safe; free some space or correct "
+            "the path, and run the same command again to go on."
+        ) from error
+
+
+@contextmanager
+def claimed(folder: Path, transient: bool = False) -> Iterator[None]:
+    """Keep other runs out of a folder. The claim ends with the process, however that ends.
+
+    A `transient` folder is removed afterwards, if it is empty.
+    """
+    lock = folder / ".lock"
+    with resumable(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        with resumable(folder):
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.path.samestat(os.fstat(handle), lock.stat()):  # its last holder has just removed it
+                    raise BlockingIOError
+            except (BlockingIOError, FileNotFoundError):
+                raise CostModelError(
+                    f"{folder}: another run is writing here. Wait for it to end, or choose another output."
+                ) from None
+        try:
+            yield
+        finally:
+            if transient:
+                with suppress(OSError):
+                    lock.unlink()
+                    folder.rmdir()
+    finally:
+        os.close(handle)

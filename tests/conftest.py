@@ -1,8 +1,11 @@
 import json
 import lzma
 import os
+import resource
+import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,9 @@ DATA = ROOT / "tests" / "data"
 os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache" / "home")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / "xla"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+
+# Ray reads these on import: no usage reports, and the loopback interface alone.
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def pytest_addoption(parser):
@@ -65,3 +71,35 @@ def command():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def small_recipe():
+    """Two tiny networks on the cheapest feature set, with a task held out."""
+    return DATA / "small.toml"
+
+
+@pytest.fixture(scope="session")
+def full_disk():
+    """Within it, this process can make no file larger than so many bytes."""
+
+    @contextmanager
+    def limited(size):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limited
+
+
+@pytest.fixture(scope="session")
+def free_port():
+    def find():
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return probe.getsockname()[1]
+
+    return find

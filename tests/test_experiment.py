@@ -14,14 +14,14 @@ from costmodel import CostModelError, config
 from costmodel.api import experiment as api
 from costmodel.cli import app
 from costmodel.features.sets import Features
-from costmodel.search.journal import claimed
+from costmodel.files import claimed
 from costmodel.training.dataset import Dataset, TaskId
 from costmodel.training.experiments import jobs, results
-from costmodel.training.experiments.cache import load_data, save_data
 from costmodel.training.experiments.plan import Plan, selected
 from costmodel.training.experiments.settings import load_experiment
 from costmodel.training.experiments.trees import Trees, tree_scores
 from costmodel.training.metrics import pairwise
+from costmodel.training.shards import Shard
 
 ODD = "=1+1 <script>$x^$"
 SMALL = """
@@ -68,7 +68,7 @@ def made(tmp_path_factory):
     costmodel.write_log(root / "test/test.json", third)
     for name, text in {"test.txt": "test/test.json\n", "small.toml": SMALL, "trial.toml": CONFIG}.items():
         (root / name).write_text(text)
-    api.experiment(root / "trial.toml", root / "out")
+    api.experiment(root / "trial.toml", root / "out", processes=2)
     return root
 
 
@@ -81,7 +81,7 @@ def root(made, tmp_path):
 def work(monkeypatch):
     """What a run trains and featurises. Reports, which are slow to draw, are left out."""
     done = []
-    for module, name in ((jobs, "fit"), (api, "save_data")):
+    for module, name in ((jobs, "fit"), (Shard, "write")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, name=name, real=real: done.append(name) or real(*args))
     monkeypatch.setattr(api, "as_html", lambda _: "")
@@ -93,7 +93,7 @@ def stored(root):
 
 
 def again(root, **options):
-    return api.experiment(root / "trial.toml", root / "out", **options)
+    return api.experiment(root / "trial.toml", root / "out", processes=1, **options)
 
 
 def runs(found, variant):
@@ -110,7 +110,7 @@ def test_a_run_gives_what_train_and_eval_give(made):
 
 def test_logs_are_featurised_once_and_equal_variants_share_a_model(made):
     found = stored(made)
-    assert len(list(made.glob("out/cache/features/*.f32"))) == 2 and len(list(made.glob("out/cache/models/*"))) == 4
+    assert len(list(made.glob("out/cache/features/*"))) == 2 and len(list(made.glob("out/cache/models/*"))) == 4
     assert [run["model"] for run in runs(found, "twin")] == [run["model"] for run in runs(found, "small")]
     assert (found["version"], found["seeds"], found["missing"]) == (1, [0, 1], []) and "jax" in found["versions"]
     assert found["data"]["plain"]["train"] == found["data"]["split"]["logs"] != found["data"]["plain"]["test"]
@@ -140,7 +140,7 @@ def test_damaged_pieces_are_made_again_and_no_others(root, work):
 def test_new_test_logs_are_judged_by_the_old_models(root, work):
     log = root / "test/test.json"
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:20]))
-    assert runs(again(root), "small")[0]["records"] == 20 and work == ["save_data"]
+    assert runs(again(root), "small")[0]["records"] == 20 and work == ["write"]
 
 
 def test_a_changed_recipe_is_trained_again_and_only_picks_what(root, work):
@@ -186,13 +186,18 @@ def synthetic(features, count, seed):
     )
 
 
-def test_stored_features_give_any_of_their_sets_in_any_order(tmp_path):
-    parts = [synthetic(Features(sets=("ansor", "loop_block")), 5, seed) for seed in (0, 1)]
-    save_data(parts, path := tmp_path / "data.f32")
-    expected = np.roll(Dataset.join(parts).padded()[0], -164, -1)
-    assert np.array_equal(load_data(path, Features(sets=("loop_block", "ansor"))).padded()[0], expected)
-    path.write_bytes(path.read_bytes()[:-4])
-    assert load_data(path) is None
+def test_featurised_data_sets_stand_in_for_logs(root, work):
+    before = stored(root)
+    for side in ("train", "test"):
+        costmodel.build_dataset(root / side, output=root / f"{side}.set", sets="loop_block", tasks=root / "tasks.pkl")
+        shutil.rmtree(root / side)
+    config = CONFIG.replace('= "train"', '= "train.set"').replace('test_list = "test.txt"', 'test = "test.set"')
+    (root / "trial.toml").write_text(config)
+    work.clear()
+    assert [run["pairwise"] for run in runs(again(root, only="small"), "small")] == [
+        run["pairwise"] for run in runs(before, "small")
+    ]
+    assert work == ["fit"] * 2
 
 
 def test_trees_learn_a_sum_over_stores():
@@ -204,7 +209,7 @@ def test_trees_learn_a_sum_over_stores():
 @pytest.mark.parametrize("name", config.shipped("experiments"))
 def test_shipped_experiments_make_picklable_jobs_in_a_workable_order(name, tmp_path):
     settings, recipes = load_experiment(config.locate(name, "experiments"))
-    plan, trained = Plan(settings, recipes, lambda *names: str(names), tmp_path), set()
+    plan, trained = Plan(settings, recipes, lambda *names: jobs.Logs(str(names)), tmp_path), set()
     wanted = [plan.job(*cell, 0) for cell in selected(settings, [])]
     for wave in pickle.loads(pickle.dumps(jobs.waves(wanted))):
         assert all(job.init.model_path in trained for job in wave if job.init)

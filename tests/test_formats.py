@@ -105,8 +105,10 @@ def test_an_autotvm_log_a_cut_archive_and_an_endless_line_are_named_as_such(tmp_
     found = lowered(path)
     assert len(found.line) > 1000
     assert "cut short" in found.problems[-1].text
-    with pytest.raises(CostModelError, match="json:1: a line is over"):
-        lowered(path, "x" * (MAX_LINE + 1))
+    assert "json:1: a line is over" in lowered(path, "x" * (MAX_LINE + 1)).problems[0].text
+    path.write_bytes(gzip.compress(line(1).encode() + b"\n" * 10**7))
+    found = lowered(path)
+    assert (found.line, "json:100002: 100,000 lines in a row" in found.problems[0].text) == ([1], True)
 
 
 def test_mutated_log_lines_are_lowered_or_named(measured, tmp_path):

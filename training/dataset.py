@@ -74,25 +74,35 @@ class Dataset:
             return parts[0]
         files: dict[str, int] = {}
         tasks: dict[TaskId, int] = {}
-        records, start = [], 0
+        records, start, at = np.empty(sum(map(len, parts)), RECORD), 0, 0
         for part in parts:
-            moved = np.array(part.records)
+            moved = records[at : at + len(part)]
+            moved[:] = part.records
             moved["start"] += start
             moved["file"] = np.array([files.setdefault(name, len(files)) for name in part.files], int)[moved["file"]]
             moved["task"] = np.array([tasks.setdefault(task, len(tasks)) for task in part.tasks], int)[moved["task"]]
-            records.append(moved)
-            start += len(part.rows)
+            start, at = start + len(part.rows), at + len(part)
         machines = [part.hardware for part in parts if len(part)]
         hardware = machines[0] if machines and all(each == machines[0] for each in machines) else None
         rows = _Chained([part.rows for part in parts])
-        return cls(parts[0].features, rows, np.concatenate(records), list(files), list(tasks), hardware)
+        return cls(parts[0].features, rows, records, list(files), list(tasks), hardware)
 
     def __len__(self) -> int:
         return len(self.records)
 
+    @property
+    def resident_bytes(self) -> int:
+        """Of the rows that are in memory."""
+        parts = self.rows.parts if isinstance(self.rows, _Chained) else [self.rows]
+        return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
+
     def select(self, which: np.ndarray) -> "Dataset":
         """Some of the records, by mask or by number. The rows are shared."""
         return replace(self, records=self.records[which])
+
+    def on(self, machine: str) -> "Dataset":
+        """With every task on this machine."""
+        return replace(self, tasks=[TaskId(task.key, task.target, machine) for task in self.tasks])
 
     @property
     def usable(self) -> np.ndarray:
@@ -102,8 +112,8 @@ class Dataset:
     def by_task(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each task's number, with the numbers of its records."""
         order = np.argsort(self.records["task"], kind="stable")
-        tasks, starts = np.unique(self.records["task"][order], return_index=True)
-        return zip(tasks.tolist(), np.split(order, starts[1:]))
+        counts = np.bincount(self.records["task"])
+        return zip(np.flatnonzero(counts).tolist(), np.split(order, np.cumsum(counts[counts > 0])[:-1]))
 
     def padded(
         self, which: np.ndarray | slice = slice(None), stores: int | None = None

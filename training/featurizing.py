@@ -2,74 +2,82 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.errors import CostModelError, log
 from costmodel.features import extract, on_chip
 from costmodel.features.batching import each_once, in_chunks, machine_of
 from costmodel.features.sets import Features, Machine
-from costmodel.formats.batches import Lowered, Problem
-from costmodel.formats.catalog import Catalog
+from costmodel.formats.batches import Lowered, Piece, Problem, Run, lower_piece
+from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import lines_of, parse_record
+from costmodel.formats.pieces import Stretch
 from costmodel.hardware import Hardware, Target, generic_hardware, known_hardware, load_hardware
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.tables import Bucket, Tables, bucket_of, concatenate, covering, pad
 from costmodel.training.dataset import RECORD, Dataset, TaskId
 
-_SHOWN = 5
 _CHUNK = 256
 _FEW = 32
 
 
-class Featurizer:
-    """Turns each log's pieces into a data set, and reports the logs' problems.
+class Origin(NamedTuple):
+    """Where a log was measured: its folder's name, and the machine's description if the user or `collect` gave one."""
 
-    Problems are warnings, unless `strict` is set or no record at all is usable: then the first one is the error.
+    folder: str
+    hardware: Hardware | None
+
+    @classmethod
+    def of(cls, path: str, given: Hardware | None) -> "Origin":
+        folder = Path(os.path.abspath(path)).parent
+        beside = folder.parent.parent / "hardware" / f"{folder.name}.toml"
+        return cls(folder.name, given or (load_hardware(beside) if beside.is_file() else None))
+
+
+class Featurized(NamedTuple):
+    """A stretch of a log, and whether it is the `last`. Its tasks name no machine yet.
+
+    `lowered` is whether any record could be lowered, and `generic` whether the features had to assume a machine.
     """
 
-    def __init__(
-        self,
-        features: Features,
-        hardware: Hardware | None = None,
-        same_machine: bool = False,
-        strict: bool = False,
-        catalog: Catalog | None = None,
-    ) -> None:
-        self.catalog = catalog or Catalog()
-        self.features, self.hardware, self.same_machine, self.strict = features, hardware, same_machine, strict
+    data: Dataset
+    last: bool = True
+    problems: Sequence[Problem] = ()
+    lowered: bool = True
+    generic: bool = False
+
+
+class Featurizer:
+    """Turns lowered pieces into data sets. It can be sent to another machine before its first use."""
+
+    def __init__(self, features: Features, definitions: Definitions) -> None:
+        self.features, self.definitions = features, definitions
         self._open: Bucket | None = None
         self._folded: Bucket | None = None
-        self._machines: dict[tuple[Target, str], Hardware] = {}
 
-    def logs(self, pieces: Iterable[Lowered]) -> Iterator[Dataset]:
-        held: list[str] = []
-        first, sound = None, False
-        for path, group in itertools.groupby(pieces, lambda each: each.piece.path):
-            parts = list(group)
-            problems = sorted(problem for part in parts for problem in part.problems)
-            if problems and self.strict:
-                raise CostModelError(problems[0].text)
-            if not problems and not any(part.line for part in parts):
-                problems = [Problem(1, f"{path}: holds no records. Give an Ansor log, with one JSON record a line.", 0)]
-            first = first or (max(problems, key=lambda problem: problem.records) if problems else None)
-            held += _described(path, problems)
-            sound = sound or any(part.shared or part.folded for part in parts)
-            while sound and held:
-                log.warning(held.pop(0))
-            yield self._dataset(path, parts)
-        if first and not sound:
-            raise CostModelError(first.text)
+    def __call__(self, piece: Piece, origin: Origin) -> Featurized:
+        """Lower a piece too."""
+        part = lower_piece(piece, self.definitions)
+        return self.stretch(Stretch([part], not part.continues_after), origin, piece.run)
 
-    def _dataset(self, path: str, parts: list[Lowered]) -> Dataset:
-        data = Dataset.join([self._piece(path, part) for part in parts])
-        return data.select(np.argsort(data.records["line"], kind="stable"))
+    def stretch(self, stretch: Stretch, origin: Origin, run: Run | None = None) -> Featurized:
+        targets = {target for part in stretch.parts for _, target in part.tasks}
+        known = {target: origin.hardware or known_hardware(target, origin.folder) for target in targets}
+        machines = {target: found or generic_hardware(target) for target, found in known.items()}
+        data = Dataset.join([self._piece(part, machines, run) for part in stretch.parts])
+        return Featurized(
+            data.select(np.argsort(data.records["line"], kind="stable")),
+            stretch.last,
+            sorted(problem for part in stretch.parts for problem in part.problems),
+            any(part.shared or part.folded for part in stretch.parts),
+            self.features.needs_hardware and None in known.values(),
+        )
 
-    def _piece(self, path: str, part: Lowered) -> Dataset:
-        folder = Path(os.path.abspath(path)).parent
+    def _piece(self, part: Lowered, known: dict[Target, Hardware], run: Run | None) -> Dataset:
         targets = [target for _, target in part.tasks]
         records = np.zeros(len(part.line), RECORD)
         for name in ("line", "time", "error", "task"):
@@ -77,9 +85,9 @@ class Featurizer:
         rows, start, machines = [np.zeros((0, len(self.features.names)), np.float32)], 0, []
         for positions, tables, knobs in [*part.shared, *((*each, None) for each in part.folded)]:
             target = targets[part.task[positions[0]]]
-            machines.append(self._machine(target, folder))
+            machines.append(known[target])
             if on_chip.KEY in self.features.sets:
-                schedules = self._schedules(path, [part.line[position] for position in positions])
+                schedules = self._schedules(part.path, [part.line[position] for position in positions], run)
                 features, mask, valid = extract.of_schedules(self.features, schedules, machines[-1])
             else:
                 features, mask, valid = self._run(machine_of(machines[-1], target), tables, knobs)
@@ -89,13 +97,11 @@ class Featurizer:
             records["stores"][positions], records["start"][positions] = stores, start + np.cumsum(stores) - stores
             rows.append(features[mask])
             start += len(rows[-1])
-        tasks = [
-            TaskId(key, target.text.strip(), "" if self.same_machine else str(folder)) for key, target in part.tasks
-        ]
+        tasks = [TaskId(key, target.text.strip(), "") for key, target in part.tasks]
         ids = {task: n for n, task in enumerate(dict.fromkeys(tasks))}
         records["task"] = np.array([ids[task] for task in tasks], int)[records["task"]]
         hardware = machines[0] if machines and all(each == machines[0] for each in machines) else None
-        return Dataset(self.features, np.concatenate(rows), records, [path], list(ids), hardware)
+        return Dataset(self.features, np.concatenate(rows), records, [part.path], list(ids), hardware)
 
     def _run(
         self, machine: Machine, tables: Tables, knobs: np.ndarray | None
@@ -122,34 +128,12 @@ class Featurizer:
             partial(extract.rows_of_schedules, self.features, machine), concatenate([tables], self._folded)
         )
 
-    def _schedules(self, path: str, lines: list[int]) -> list[Schedule]:
+    def _schedules(self, path: str, lines: list[int], run: Run | None) -> list[Schedule]:
         """Read some records again, for features that need more than the tables."""
-        wanted = set(lines)
-        texts = {number: text for number, text in lines_of(path) if number in wanted}
-        return [self.catalog.schedule(parse_record(texts[line])) for line in lines]
-
-    def _machine(self, target: Target, folder: Path) -> Hardware:
-        if (target, folder.name) not in self._machines:
-            beside = folder.parent.parent / "hardware" / f"{folder.name}.toml"  # where `collect` describes its machine
-            found = self.hardware or (
-                load_hardware(beside) if beside.is_file() else known_hardware(target, folder.name)
-            )
-            if found is None and self.features.needs_hardware:
-                log.warning(
-                    f"{folder}: nothing names the machine of these logs, so a generic one is assumed. Give --hardware."
-                )
-            self._machines[target, folder.name] = found or generic_hardware(target)
-        return self._machines[target, folder.name]
-
-
-def _described(path: str, problems: list[Problem]) -> list[str]:
-    lines = [
-        p.text + (f" ({p.records} records left out)" if p.records > 1 else " (left out)" * p.records)
-        for p in problems[:_SHOWN]
-    ]
-    rest = problems[_SHOWN:]
-    places = ", ".join(str(problem.line) for problem in rest[:20]) + ", ..." * (len(rest) > 20)
-    return lines + [f"{path}: {sum(p.records for p in rest)} more records left out, at lines {places}."] * bool(rest)
+        wanted, catalog = set(lines), self.definitions.catalog()
+        found = ((number, text) for number, text in (run.lines if run else lines_of(path)) if number in wanted)
+        texts = dict(itertools.islice(found, len(wanted)))
+        return [catalog.schedule(parse_record(texts[line])) for line in lines]
 
 
 def featurize_schedules(

@@ -1,21 +1,22 @@
 """The training loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from costmodel.errors import CostModelError
+from costmodel.errors import CostModelError, log
 from costmodel.model.model import Design, Model, Weights
 from costmodel.training import metrics
+from costmodel.training.checkpoints import Checkpoint, Checkpoints, Position, run_digest
 from costmodel.training.dataset import Dataset
-from costmodel.training.recipe import Recipe, Training
+from costmodel.training.devices import Devices
+from costmodel.training.recipe import Recipe
 from costmodel.training.sampling import Sampler, comparable
 from costmodel.training.splits import held_out
-from costmodel.training.step import ADAM, Rates
+from costmodel.training.step import Rates, fresh_moments
 from costmodel.training.step import step as take_step
 
 Progress = Callable[[int, int, str], None]
@@ -25,103 +26,159 @@ _LEAST_SPREAD = 0.3
 _FEW_RECORDS = 4000
 _WARM_UP = 0.05
 _MOST_VALIDATION = 50_000
+_PENDING_LOSSES = 64
 
 
 def fit(
-    data: Dataset, recipe: Recipe, seed: int = 0, init: Model | None = None, progress: Progress | None = None
+    data: Dataset,
+    recipe: Recipe,
+    seed: int = 0,
+    init: Model | None = None,
+    progress: Progress | None = None,
+    devices: Devices | None = None,
+    checkpoints: Checkpoints | None = None,
 ) -> Model:
     """Train a model, or go on from `init`, whose features and network then replace the recipe's.
 
-    The members of an ensemble hold out different folds, so together they learn from every task.
+    The members of an ensemble hold out different folds, so together they learn from every task. Of several processes,
+    only the one that leads has `checkpoints`.
     """
-    design = init.design if init else Design(data.features, recipe.network)
     if init:
         init.require(data.features)
-    groups = comparable(data)
-    if not groups:
-        raise CostModelError(
-            "Nothing to learn from: no task has two measured records with different times. Give more logs."
-        )
-    data, settings = data.select(np.concatenate(groups)), recipe.training
-    decay = settings.weight_decay * min(1.0, (_FEW_RECORDS / len(data)) ** 0.25)
-    settings = msgspec.structs.replace(settings, weight_decay=decay)
-    steps = round(settings.epochs * len(data) / (settings.tasks * settings.records))
-    steps = min(max(steps, settings.min_steps), settings.max_steps)
-    count, members, curves = design.network.members, [], []
-    for member in range(count):
-        mask = held_out(data, settings.split, settings.validation, seed, member)
-        if not comparable(data.select(~mask)):
-            mask[:] = False
-        if init:
-            weights = {name: array[member] for name, array in init.weights.items()}
-        else:
-            weights = design.fresh(seed * count + member) | _statistics(data.select(~mask))
-
-        def report(done: int, note: str, member: int = member) -> None:
-            if progress:
-                progress(member * steps + done, count * steps, note)
-
-        anchor = weights if init else {name: np.zeros(array.shape, np.float32) for name, array in weights.items()}
-        rate = settings.learning_rate * (settings.fine_tune_rate if init else 1)
-        weights, curve = _fit_member(
-            design, weights, jax.device_put(anchor), data, mask, settings, steps, rate, (seed, member), report
-        )
-        members.append(weights)
-        curves.append(curve)
+    run = _Run(data, recipe, seed, init, devices or Devices(every=False))
+    with run.devices.together():
+        if checkpoints or run.devices.count > 1:
+            run.resume(checkpoints)
+        count = run.design.network.members
+        for member in range(max(len(run.position.curves) - 1, 0), count):
+            for note in run.train(member):
+                if checkpoints and checkpoints.due:
+                    checkpoints.save(run.checkpoint())
+                if progress:
+                    progress(member * run.steps + run.position.step, count * run.steps, note)
+    members = [run.arrays[f"member{n}"] for n in range(count)]
+    weights = {name: jnp.asarray(np.stack([each[name] for each in members])) for name in members[0]}
     info = {
         "recipe": msgspec.to_builtins(recipe),
         "seed": seed,
-        "records": len(data),
-        "tasks": len(groups),
-        "curves": curves,
+        "records": sum(map(len, run.groups)),
+        "tasks": len(run.groups),
+        "curves": run.position.curves,
     }
-    hardware = data.hardware or (init.hardware if init else None)
-    return Model(
-        design, {name: jnp.asarray(np.stack([each[name] for each in members])) for name in members[0]}, hardware, info
-    )
+    return Model(run.design, weights, data.hardware or (init.hardware if init else None), info)
 
 
-def _statistics(data: Dataset) -> Weights:
+class _Run:
+    """All that changes in training is in `position` and `arrays`; the rest follows from the arguments."""
+
+    def __init__(self, data: Dataset, recipe: Recipe, seed: int, init: Model | None, devices: Devices) -> None:
+        self.data, self.recipe, self.seed, self.init, self.devices = data, recipe, seed, init, devices
+        self.design = init.design if init else Design(data.features, recipe.network)
+        self.single = self.design._replace(network=msgspec.structs.replace(self.design.network, members=1))
+        self.groups, settings = comparable(data), recipe.training
+        if not self.groups:
+            raise CostModelError(
+                "Nothing to learn from: no task has two measured records with different times. Give more logs."
+            )
+        records, tasks = sum(map(len, self.groups)), -(-settings.tasks // devices.count) * devices.count
+        if tasks != settings.tasks:
+            log.info(f"A step takes {tasks} tasks and not {settings.tasks}, to share among {devices.count} devices.")
+        decay = settings.weight_decay * min(1.0, (_FEW_RECORDS / records) ** 0.25)
+        self.settings = msgspec.structs.replace(settings, weight_decay=decay, tasks=tasks)
+        steps = round(settings.epochs * records / (tasks * settings.records))
+        self.steps = min(max(steps, settings.min_steps), settings.max_steps)
+        self.position = Position()
+        self.arrays: dict[str, dict[str, Any]] = {}
+        self._losses: list[Any] = []
+
+    def resume(self, checkpoints: Checkpoints | None) -> None:
+        self.devices.agree(digest := run_digest(self.data, self.recipe, self.settings.tasks, self.seed, self.init))
+        found = checkpoints.resume(digest) if checkpoints else None
+        if packed := self.devices.leaders(found.packed() if found else b""):
+            self.position, self.arrays = Checkpoint.unpacked(packed)
+
+    def checkpoint(self) -> Checkpoint:
+        self._collect_losses()
+        return Checkpoint(self.position, self.arrays)
+
+    def train(self, member: int) -> Iterator[str]:
+        """Yields the latest validation result after each step. It keeps the last weights that validated within the
+        tolerance of the best."""
+        settings, devices, arrays = self.settings, self.devices, self.arrays
+        groups, validation = self._split(member)
+        if self.init:
+            anchor: Any = {name: np.asarray(array)[member] for name, array in self.init.weights.items()}
+        else:
+            anchor = {name: np.zeros(shape, np.float32) for name, shape in self.design.shapes().items()}
+        if member == len(self.position.curves):
+            count = self.design.network.members
+            start = (
+                anchor if self.init else self.design.fresh(self.seed * count + member) | _statistics(self.data, groups)
+            )
+            arrays |= {"weights": start, "best": start, "adam": fresh_moments(start)}
+            self.position = Position(curves=[*self.position.curves, []])
+        anchor, arrays["weights"], arrays["adam"] = devices.copy((anchor, arrays["weights"], arrays["adam"]))
+        stores = max(int(self.data.records["stores"][own].max()) for own in self.groups)
+        sampler = Sampler(self.data, groups, stores, settings.tasks, settings.records, (self.seed, member))
+        at, note = self.position, ""
+        while (step := at.step) < self.steps and at.waited < settings.patience:
+            batch = devices.split(sampler.batch(step, devices.share(settings.tasks)))
+            draw = np.uint32(hash((self.seed, member, step)) % 2**32)
+            arrays["weights"], arrays["adam"], loss = take_step(
+                self.single, settings.loss, settings.mix_tasks, arrays["weights"], anchor, arrays["adam"], batch,
+                self._rates(step), draw,
+            )  # fmt: skip
+            at.step += 1
+            self._losses.append(loss)
+            if at.step * settings.checks // self.steps > step * settings.checks // self.steps:
+                note = self._check(validation)
+            elif len(self._losses) >= _PENDING_LOSSES:
+                self._collect_losses()
+            yield note
+        arrays[f"member{member}"] = {name: np.asarray(array) for name, array in arrays["best"].items()}
+
+    def _split(self, member: int) -> tuple[list[np.ndarray], Dataset]:
+        """Each task's records to learn from, and some of those held out."""
+        mask = held_out(self.data, self.settings.split, self.settings.validation, self.seed, member, self.groups)
+        groups = comparable(self.data, [own[~mask[own]] if mask[own].any() else own for own in self.groups])
+        held = np.concatenate([own[mask[own]] for own in self.groups])[: None if groups else 0]
+        return groups or self.groups, self.data.select(held[:: len(held) // _MOST_VALIDATION + 1])
+
+    def _rates(self, step: int) -> Rates:
+        settings = self.settings
+        share = min((step + 1) / (_WARM_UP * self.steps), 1) * (0.51 + 0.49 * np.cos(np.pi * step / self.steps))
+        rate = settings.learning_rate * (settings.fine_tune_rate if self.init else 1) * share
+        numbers = rate, settings.weight_decay, settings.noise, settings.sharpness, settings.calibration
+        return Rates(*map(np.float32, numbers))
+
+    def _collect_losses(self) -> None:
+        """Reading a loss waits for its step, so it is done now and then."""
+        self.position.losses += map(float, self._losses)
+        self._losses.clear()
+
+    def _check(self, validation: Dataset) -> str:
+        self._collect_losses()
+        at, weights = self.position, self.arrays["weights"]
+        if not np.isfinite(loss := float(np.mean(at.losses))):
+            raise CostModelError("Training diverged. Lower `learning_rate` in the recipe.")
+        figure = _validate(self.single, weights, validation) if self.devices.leads else None
+        figure = msgspec.json.decode(self.devices.leaders(msgspec.json.encode(figure)))
+        at.curves[-1].append({"step": at.step, "loss": loss, "validation": figure})
+        at.losses, at.best_figure = [], max(at.best_figure, figure or 0)
+        if (figure or 0) >= at.best_figure - self.settings.tolerance:
+            self.arrays["best"], at.waited = weights, 0
+        else:
+            at.waited += 1
+        return "" if figure is None else f"validation pairwise {figure:.3f}"
+
+
+def _statistics(data: Dataset, groups: list[np.ndarray]) -> dict[str, Any]:
     """From at most 20,000 evenly spaced records. A column that hardly varies is not blown up."""
-    rows, mask = data.padded(slice(None, None, max(len(data) // 10_000, 1)))
+    which = np.concatenate(groups)
+    rows, mask = data.padded(which[:: max(len(which) // 10_000, 1)])
     real = rows[mask].astype(np.float64)
     scale = 1 / np.maximum(real.std(0), _LEAST_SPREAD)
-    return {"mean": jnp.asarray(real.mean(0).astype(np.float32)), "scale": jnp.asarray(scale.astype(np.float32))}
-
-
-def _fit_member(
-    design: Design, weights: Weights, anchor: Weights, data: Dataset, mask: np.ndarray, settings: Training,
-    steps: int, rate: float, seed: tuple[int, int], report: Callable[[int, str], None],
-) -> tuple[Weights, list[dict[str, Any]]]:  # fmt: skip
-    """The last weights that validated within the tolerance of the best, and the learning curve."""
-    single = design._replace(network=msgspec.structs.replace(design.network, members=1))
-    sampler = Sampler(data.select(~mask), int(data.records["stores"].max()), settings.tasks, settings.records, seed)
-    validation = data.select(np.flatnonzero(mask)[:: -(-int(mask.sum() + 1) // _MOST_VALIDATION)])
-    state, best, best_figure, waited = ADAM.init(weights), weights, -np.inf, 0
-    curve: list[dict[str, Any]] = []
-    losses, note = [], ""
-    for step in range(steps):
-        share = min((step + 1) / (_WARM_UP * steps), 1) * (0.51 + 0.49 * np.cos(np.pi * step / steps))
-        numbers = rate * share, settings.weight_decay, settings.noise, settings.sharpness, settings.calibration
-        rates = Rates(*map(np.float32, numbers))
-        draw = np.uint32(hash((*seed, step)) % 2**32)
-        weights, state, loss = take_step(
-            single, settings.loss, settings.mix_tasks, weights, anchor, state, sampler.batch(step), rates, draw
-        )
-        losses.append(loss)
-        if (step + 1) * settings.checks // steps > step * settings.checks // steps:
-            figure = _validate(single, weights, validation)
-            curve.append({"step": step + 1, "loss": float(np.mean(losses)), "validation": figure})
-            if not np.isfinite(curve[-1]["loss"]):
-                raise CostModelError("Training diverged. Lower `learning_rate` in the recipe.")
-            losses, note = [], "" if figure is None else f"validation pairwise {figure:.3f}"
-            best_figure = max(best_figure, figure or 0)
-            best, waited = (weights, 0) if (figure or 0) >= best_figure - settings.tolerance else (best, waited + 1)
-            if waited >= settings.patience:
-                break
-        report(step + 1, note)
-    report(steps, note)
-    return best, curve
+    return {"mean": real.mean(0).astype(np.float32), "scale": scale.astype(np.float32)}
 
 
 def _validate(design: Design, weights: Weights, data: Dataset) -> float | None:

@@ -23,19 +23,23 @@ class Batch(NamedTuple):
     gap: Any
 
 
-def comparable(data: Dataset) -> list[np.ndarray]:
-    """The usable records of each task that has at least one pair to learn from."""
-    times, usable = data.records["time"], data.usable
-    groups = [own[usable[own]] for _, own in data.by_task()]
+def comparable(data: Dataset, groups: list[np.ndarray] | None = None) -> list[np.ndarray]:
+    """Those `groups` of records that have at least one pair to learn from; by default, each task's usable records."""
+    times = data.records["time"]
+    if groups is None:
+        usable = data.usable
+        groups = [own[usable[own]] for _, own in data.by_task()]
     return [own for own in groups if len(own) > 1 and times[own].min() < times[own].max()]
 
 
 class Sampler:
     """A batch depends only on the seed and the step, so a resumed or distributed run sees the same ones."""
 
-    def __init__(self, data: Dataset, stores: int, tasks: int, records: int, seed: tuple[int, ...]) -> None:
+    def __init__(
+        self, data: Dataset, groups: list[np.ndarray], stores: int, tasks: int, records: int, seed: tuple[int, ...]
+    ) -> None:
         self.data, self.stores, self.tasks, self.records, self.seed = data, stores, tasks, records, seed
-        self.groups = comparable(data)
+        self.groups = groups
         self.best = [data.records["time"][own].min() for own in self.groups]
         logs = (np.log(data.records["time"][own[:: len(own) // 64 + 1]]) for own in self.groups)
         self.gaps = np.array([max(np.median(np.abs(each[:, None] - each)), _LEAST_GAP) for each in logs], np.float32)

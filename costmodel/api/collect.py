@@ -1,39 +1,20 @@
 """Making training data: random schedules, measured, in TenSet's folder layout."""
 
-import hashlib
-import json
-import math
-import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-import msgspec
-import numpy as np
-
-from costmodel import config, files
-from costmodel.api.jobs import Job, Packing, Sources, listed, plan, runner_for
+from costmodel.api.collect_cluster import collect_on
+from costmodel.api.jobs import Packing, Sources, plan, runner_for, tasks_listed
+from costmodel.cluster import Cluster
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.tasks import Task
 from costmodel.graph.graph import Graph
-from costmodel.hardware import Hardware, Target, load_hardware
+from costmodel.hardware import Hardware, Target
 from costmodel.measure import Runner
-from costmodel.search.journal import Journal, claimed
-from costmodel.search.knobs import NoValidScheduleError
+from costmodel.search.collection import Collected, fill, keep_tasks, machine_folder
 from costmodel.search.rules import Rule
-from costmodel.search.space import sample_schedules
-
-
-class Collected(NamedTuple):
-    """One task's log: how many records it holds, how many of them this call added, and how many failed."""
-
-    key: str
-    log: Path
-    records: int
-    added: int
-    failed: int
-    best_ms: float
 
 
 def collect(
@@ -47,78 +28,30 @@ def collect(
     runner: Runner | str = "c",
     rules: Sequence[Rule] = (),
     seed: int = 0,
+    ray: str | None = None,
 ) -> list[Collected]:
     """Bring each task's log in `output/measure_records/<machine>/` up to `count` measured random schedules.
 
     `tasks` are graphs or task files. What the logs already hold is kept and not measured again. Task files are copied
-    to `network_info/`, and the machine's description goes to `hardware/<machine>.toml`.
+    to `network_info/`, and the machine's description goes to `hardware/<machine>.toml`. On the Ray cluster at `ray`,
+    the tasks are shared out among its machines, each with a folder of its own.
     """
     if count < 0:
         raise CostModelError(f"Cannot collect {count} schedules a task. Give a count of 0 or more.")
-    sources, root = listed(tasks), Path(output)
+    sources, root = tasks_listed(tasks), Path(output)
     jobs, machine = plan(sources, hardware, target, packing)
-    timer, name = runner_for(runner, machine), _file_name(machine.name).lstrip(".") or "machine"
-    folder = root / "measure_records" / name
-    with claimed(folder):
-        _describe(root / "hardware" / f"{name}.toml", machine)
-        for source in sources:
-            if not isinstance(source, Graph | Task):
-                _keep(Path(source), root / "network_info")
+    cluster, timer = (Cluster(ray), runner) if ray else (None, runner_for(runner, machine))
+    for source in sources:
+        if not isinstance(source, Graph | Task):
+            keep_tasks(Path(source), root)
+    if cluster:
+        planner = partial(plan, sources, hardware, target, packing)
+        return collect_on(cluster, planner, runner, root, count, partial(fill, rules=rules, seed=seed))
+    with machine_folder(root, machine) as folder:
         results = []
         for number, job in enumerate(jobs, 1):
-            results.append(result := _fill(job, folder, count, timer, rules, seed))
+            results.append(
+                result := fill(job.graph, job.target, folder, count, runner_for(timer, machine), rules, seed)
+            )
             log.info("[%d/%d] %s: %d records, %d new", number, len(jobs), result.key, result.records, result.added)
         return results
-
-
-def _fill(job: Job, folder: Path, count: int, runner: Runner, rules: Sequence[Rule], seed: int) -> Collected:
-    key = job.graph.key
-    path = folder / (_file_name(f"({key},{job.target.kind})") + ".json")
-    journal = Journal(path)
-    done = [record for record in journal.records if record.key == key]
-    fresh = []
-    if len(done) < count:
-        rng = np.random.default_rng([seed, *hashlib.sha256(key.encode()).digest()[:8]])
-        try:
-            drawn = sample_schedules(job.graph, job.target, count, rng, rules)
-        except NoValidScheduleError as error:
-            log.warning("%s", error)
-        else:
-            known = {record.steps for record in done}
-            fresh = [schedule for schedule in drawn if schedule.steps not in known][: count - len(done)]
-    done += journal.measure(fresh, runner)
-    times = [record.time for record in done if not math.isnan(record.time)]
-    return Collected(key, path, len(done), len(fresh), len(done) - len(times), 1e3 * min(times, default=math.nan))
-
-
-def _file_name(text: str) -> str:
-    """As TenSet names a log: without spaces and quotes. A name that no file could have gets a digest instead."""
-    name = re.sub("[ \"']", "", text)
-    safe = re.sub(r"[^\w.,()\[\]+=-]", "_", name, flags=re.ASCII)[:200]
-    return name if safe == name else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-
-
-def _describe(path: Path, machine: Hardware) -> None:
-    """Write the machine's description, and refuse to mix in times from another machine of the same name."""
-    if not path.exists():
-        fields = {"version": config.VERSION} | msgspec.structs.asdict(machine)
-        files.write(
-            path, "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in fields.items())
-        )
-        return
-    earlier = load_hardware(path)
-    for field in ("kind", "cores", "vector_bytes", "l1_bytes", "l2_bytes", "l3_bytes"):
-        if getattr(earlier, field) != getattr(machine, field):
-            raise CostModelError(
-                f"{path}: these logs were timed with {field} = {getattr(earlier, field)}, but this machine has "
-                f"{getattr(machine, field)}. Choose another folder, or give --hardware a description with a new name."
-            )
-
-
-def _keep(source: Path, folder: Path) -> None:
-    """Copy a task file, without replacing a different one of the same name."""
-    data, copy = files.read_bytes(source), folder / source.name
-    if copy.exists() and files.read_bytes(copy) != data:
-        copy = folder / f"{hashlib.sha256(data).hexdigest()[:8]}-{source.name}"
-    if not copy.exists():
-        files.write(copy, data)

@@ -1,25 +1,27 @@
 """`costmodel experiment`."""
 
-import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from costmodel import files
+from costmodel.api.dataset import build_dataset
+from costmodel.api.experiment_logs import ExperimentLogs
+from costmodel.api.paths import Paths, listed
 from costmodel.api.progress import progress
-from costmodel.api.sources import Paths, Reading, Sources, find_logs, listed
-from costmodel.config import locate, shipped
+from costmodel.cluster import Cluster
+from costmodel.config import locate
 from costmodel.errors import CostModelError, log, require
 from costmodel.files import PathLike
-from costmodel.hardware import load_hardware
-from costmodel.search.journal import claimed
+from costmodel.hardware import usable_cores
 from costmodel.training.experiments import jobs, results
-from costmodel.training.experiments.cache import digest, load_data, save_data
 from costmodel.training.experiments.plan import Plan, selected
 from costmodel.training.experiments.report import as_html
-from costmodel.training.experiments.settings import Data, beside, load_experiment
+from costmodel.training.experiments.settings import load_experiment
+from costmodel.workers import LocalPool, Pending, in_order
 
 
 def experiment(
@@ -30,16 +32,19 @@ def experiment(
     only: str | Iterable[str] | None = None,
     cache: PathLike | None = None,
     workloads: Paths = None,
+    processes: int | None = None,
+    ray: str | None = None,
 ) -> dict[str, Any]:
     """Run a config's grid of data sets, variants and seeds, and return what `results.json` in `output` then holds.
 
     The config's paths start at `data`, by default its own folder. `only` names the data sets and variants to run now.
-    Finished work is kept in `cache`, by default inside `output`, and is not done again.
+    Finished work is kept in `cache`, by default inside `output`, and is not done again. Runs are made side by side in
+    `processes` processes, by default one a core, or on the Ray cluster at `ray`.
     """
     path, folder = locate(config, "experiments"), Path(output)
     settings, recipes = load_experiment(path)
-    logs = _Logs(path, settings.data, Path(data or path.parent), listed(workloads))
-    plan = Plan(settings, recipes, logs.digest, Path(cache or folder / "cache").absolute())
+    logs = ExperimentLogs(path, settings.data, Path(data or path.parent), listed(workloads))
+    plan = Plan(settings, recipes, logs.find, Path(cache or folder / "cache").absolute())
     wanted = selected(settings, listed(only))
     grid: dict[tuple[str, str, int], jobs.Job] = {}
     for cell in settings.cells():
@@ -48,8 +53,20 @@ def experiment(
         except CostModelError:
             if cell in wanted:  # the logs of the others need not be at hand
                 raise
-    with claimed(folder):
-        _run([job for key, job in grid.items() if key[:2] in wanted], logs)
+    with files.claimed(folder):
+        chosen = [job for key, job in grid.items() if key[:2] in wanted]
+        log.info(f"{sum(job.result() is not None for job in chosen)} of {len(chosen)} runs are already made.")
+        if waves := jobs.waves(chosen):
+            pending = [job for wave in waves for job in wave]
+            if any(job.trees for job in pending):
+                require("xgboost", "xgboost")
+            with files.resumable(plan.cache):
+                plan.cache.mkdir(parents=True, exist_ok=True)
+            _featurise(pending, logs, ray)
+            try:
+                _run(waves, processes or usable_cores(), ray)
+            except CostModelError as error:
+                raise CostModelError(f"{path}: {error}") from error
         runs, missing = [], []
         for key in ((*cell, seed) for cell in settings.cells() for seed in settings.seeds):
             names = dict(zip(("data", "variant", "seed"), key))
@@ -84,70 +101,37 @@ def _settings(plan: Plan, name: str) -> dict[str, Any]:
     return common | used.get(variant.method, {})  # type: ignore[operator]
 
 
-def _run(wanted: list[jobs.Job], logs: "_Logs") -> None:
-    pending = [job for wave in jobs.waves(wanted) for job in wave]
-    if any(job.trees for job in pending):
-        require("xgboost", "xgboost")
-    log.info(f"{sum(job.result() is not None for job in wanted)} of {len(wanted)} runs are already made.")
-    for number, job in enumerate(pending, 1):
-        for part in job.needs():
-            if load_data(part.path(job.cache)) is None:
-                paths, reading = logs.sources[part.logs]
-                log.info(f"Featurising {len(paths)} logs...")
-                sources = Sources(paths, physics=part.columns.needs_hardware, **reading)
-                save_data(sources.stream(part.columns), part.path(job.cache))
-        try:
-            with progress("training") as report:
-                jobs.run(job, report)
-        except CostModelError as error:
-            raise CostModelError(f"{logs.config}: {job.label}: {error}") from error
-        result = job.result() if job.test else None
-        figures = f"pairwise {result['pairwise']:.3f}, top-5 {result['top5']:.3f}" if result else "trained"
-        log.info(f"[{number}/{len(pending)}] {job.label}: {figures}")
+def _featurise(pending: list[jobs.Job], logs: ExperimentLogs, ray: str | None) -> None:
+    parts = {part.path(job.cache): part for job in pending for part in job.needs() if not part.logs.stored}
+    for path, part in parts.items():
+        paths, reading = logs.sources[part.logs.digest]
+        log.info(f"Featurising {len(paths)} logs, where not done yet...")
+        build_dataset(paths, output=path, prune=True, ray=ray, **msgspec.structs.asdict(part.columns), **reading)
 
 
-class _Logs:
-    """Finds each data set's files when they are first asked for, and takes their digests."""
-
-    def __init__(self, config: Path, sets: dict[str, Data], root: Path, workloads: list[PathLike]) -> None:
-        self.config, self.sets, self.root, self.workloads = config, sets, root, workloads
-        self.described: dict[str, dict[str, Any]] = {}
-        self.sources: dict[str, tuple[list[str], Reading]] = {}
-        self._digests: dict[tuple[str, str], str] = {}
-
-    def digest(self, name: str, side: str) -> str:
-        """Covers all that the features and the grouping into tasks depend on, but not where the files lie."""
-        if (name, side) not in self._digests:
-            try:
-                self._digests[name, side] = self._find(name, side)
-            except CostModelError as error:
-                hint = f"Its paths start at {self.root}; --data changes that."
-                raise CostModelError(f"{self.config}: data set {name!r}: {error} {hint}") from error
-        return self._digests[name, side]
-
-    def _find(self, name: str, side: str) -> str:
-        data = self.sets[name]
-        named, lists, tasks = (
-            [self.root / each for each in listed(getattr(data, key))] for key in (side, f"{side}_list", "tasks")
-        )
-        paths = find_logs(named, lists)
-        if side == "test":
-            trained = {Path(path).resolve() for path in self.sources[self.digest(name, "train")][0]}
-            if both := sum(Path(path).resolve() in trained for path in paths):
-                log.warning(f"Data set {name!r} tests on {both} logs that it also trains on.")
-        hardware = load_hardware(beside(data.hardware, self.root, "hardware")) if data.hardware else None
-        folders = [Path(path).absolute().parent for path in paths]
-        numbers = {folder: n for n, folder in enumerate(dict.fromkeys(folders))}
-        names, known = sorted({folder.name.lower() for folder in numbers}), shipped("hardware")
-        machines = hardware or [load_hardware(each) for each in (names if set(names) <= set(known) else known)]
-        content = _sha256([*paths, *tasks, *self.workloads])
-        key = digest(content, [(each.name, numbers[each]) for each in folders], machines, data.same_machine)
-        self.described.setdefault(name, {})[side] = {"files": len(paths), "sha256": content}
-        reading = Reading(tasks=tasks, workloads=self.workloads, hardware=hardware, same_machine=data.same_machine)
-        self.sources[key] = paths, reading
-        return key
+def _run(waves: list[list[jobs.Job]], processes: int, ray: str | None) -> None:
+    """A wave's jobs run side by side: on the cluster, in a pool of processes, or with only one, here."""
+    pending, done = [job for wave in waves for job in wave], 0
+    size = min(processes, max(map(len, waves)))
+    pool = LocalPool(size) if size > 1 and not ray else None
+    start: Callable[[jobs.Job], Pending[None]] = (
+        Cluster(ray).caller(jobs.run)
+        if ray
+        else partial(pool.start, jobs.run)
+        if pool
+        else lambda job: partial(_here, job)
+    )
+    try:
+        for wave in waves:
+            for job, _ in zip(wave, in_order(start, wave, len(wave))):
+                result, done = job.result() if job.test else None, done + 1
+                figures = f"pairwise {result['pairwise']:.3f}, top-5 {result['top5']:.3f}" if result else "trained"
+                log.info(f"[{done}/{len(pending)}] {job.label}: {figures}")
+    finally:
+        if pool:
+            pool.close(done == len(pending))
 
 
-def _sha256(paths: list[PathLike]) -> str:
-    """Of the files' own SHA-256 digests, in order."""
-    return hashlib.sha256(b"".join(hashlib.sha256(files.read_bytes(path)).digest() for path in paths)).hexdigest()
+def _here(job: jobs.Job) -> None:
+    with progress("training") as report:
+        jobs.run(job, report)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from costmodel.api.paths import Paths
 from costmodel.api.show import read_schedule
-from costmodel.api.sources import Paths
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.log import read_log

@@ -7,7 +7,8 @@ from typing import Unpack
 import numpy as np
 
 from costmodel import files
-from costmodel.api.sources import Paths, Reading, Sources
+from costmodel.api.paths import Paths
+from costmodel.api.sources import Reading, Sources
 from costmodel.files import PathLike
 
 VERSION = 1

@@ -25,7 +25,7 @@ class Job(NamedTuple):
     weight: float
 
 
-def listed(sources: Sources) -> list[Source]:
+def tasks_listed(sources: Sources) -> list[Source]:
     found = [sources] if isinstance(sources, Graph | Task | str | os.PathLike) else list(sources)
     for each in found:
         if not isinstance(each, Graph | Task | str | os.PathLike):
@@ -34,10 +34,18 @@ def listed(sources: Sources) -> list[Source]:
 
 
 def plan(
-    sources: Sources, hardware: Hardware | PathLike | None, target: Target | str | None, packing: Packing | None
+    sources: Sources,
+    hardware: Hardware | PathLike | None,
+    target: Target | str | None,
+    packing: Packing | None,
+    host: tuple[Hardware, Target] | None = None,
 ) -> tuple[list[Job], Hardware]:
-    """Each distinct task with its target. The machine is this one, unless it is described or every task is a GPU's."""
-    tasks = [t for each in listed(sources) for t in ([each] if isinstance(each, Graph | Task) else read_tasks(each))]
+    """Each distinct task with its target. The machine is the `host`, by default this one, unless it is described or
+    every task is a GPU's."""
+    host = host or (host_hardware(), host_target())
+    tasks = [
+        t for each in tasks_listed(sources) for t in ([each] if isinstance(each, Graph | Task) else read_tasks(each))
+    ]
     if not tasks:
         raise CostModelError("There is no task to work on. Give an operator, or a task file that is not empty.")
     if packing is not None and packing not in _PACKINGS:
@@ -47,8 +55,8 @@ def plan(
     given = Target.parse(target) if isinstance(target, str) else target
     if given is None and own and (described.kind == "gpu" if described else len(own) == len(tasks)):
         given = own[0]
-    base = given or (_target_of(described) if described else host_target())
-    machine = described or ((known_hardware(base) or generic_hardware(base)) if base.gpu else host_hardware())
+    base = given or (_target_of(described) if described else host[1])
+    machine = described or ((known_hardware(base) or generic_hardware(base)) if base.gpu else host[0])
     check_kind(machine, base)
 
     alike = [task for task in tasks if isinstance(task, Graph) or task.target.gpu == base.gpu]

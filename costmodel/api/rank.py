@@ -1,11 +1,13 @@
 """`costmodel rank` and `costmodel eval`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from costmodel.api.sources import Paths, Reading, Sources, listed, report_unusable
+from costmodel.api.paths import Paths, listed
+from costmodel.api.sources import Reading, Sources, report_unusable
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.tasks import Task, read_tasks
@@ -13,6 +15,8 @@ from costmodel.formats.tasks import Task, read_tasks
 if TYPE_CHECKING:
     from costmodel.model.model import Model
     from costmodel.training.dataset import Dataset
+
+_ROWS = 8192
 
 
 def _scored(model: "PathLike | Model", sources: Sources) -> tuple["Dataset", np.ndarray]:
@@ -34,23 +38,29 @@ def rank(model: "PathLike | Model", logs: Paths = None, **reading: Unpack[Readin
     A higher score is faster, and rank 1 is the best of its task. An invalid schedule has the score None and ranks last.
     An ensemble adds `uncertainty`. Measured times play no part.
     """
+    return list(ranked(model, logs, **reading))
+
+
+def ranked(model: "PathLike | Model", logs: Paths = None, **reading: Unpack[Reading]) -> Iterator[dict[str, Any]]:
+    """`rank`'s rows, a few at a time."""
     data, members = _scored(model, Sources(logs, **reading))
-    scores, places = members.mean(1), np.zeros(len(data), int)
+    scores, places, spread = members.mean(1), np.zeros(len(data), int), np.zeros(len(data), np.float32)
     for _, own in data.by_task():
         places[own[np.argsort(-scores[own], kind="stable")]] = np.arange(1, len(own) + 1)
-    columns: dict[str, list[Any]] = {
-        "file": [data.files[file] for file in data.records["file"].tolist()],
-        "line": data.records["line"].tolist(),
-        "task": [data.tasks[task].key for task in data.records["task"].tolist()],
-        "score": _numbers(scores),
-        "rank": places.tolist(),
-    }
-    if members.shape[1] > 1:
-        centred = np.array(members)  # a rank loss leaves each member an arbitrary offset in each task
-        for _, own in data.by_task():
-            centred[own] -= np.nan_to_num(members[own]).sum(0) / max(np.isfinite(scores[own]).sum(), 1)
-        columns["uncertainty"] = _numbers(centred.std(1))
-    return [dict(zip(columns, row)) for row in zip(*columns.values())]
+        offsets = np.nan_to_num(members[own]).sum(0) / max(np.isfinite(scores[own]).sum(), 1)
+        spread[own] = (members[own] - offsets).std(1)  # a rank loss leaves each member an arbitrary offset in each task
+    for some in (slice(start, start + _ROWS) for start in range(0, len(data), _ROWS)):
+        records = data.records[some]
+        columns: dict[str, list[Any]] = {
+            "file": [data.files[file] for file in records["file"].tolist()],
+            "line": records["line"].tolist(),
+            "task": [data.tasks[task].key for task in records["task"].tolist()],
+            "score": _numbers(scores[some]),
+            "rank": places[some].tolist(),
+        }
+        if members.shape[1] > 1:
+            columns["uncertainty"] = _numbers(spread[some])
+        yield from (dict(zip(columns, row)) for row in zip(*columns.values()))
 
 
 def _numbers(values: np.ndarray) -> list[float | None]:

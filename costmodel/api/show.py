@@ -5,7 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, Unpack
 
-from costmodel.api.sources import Paths, Reading, find_logs, listed
+from costmodel.api.paths import Paths, find_logs, is_dataset, listed
+from costmodel.api.sources import Reading
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 from costmodel.formats.catalog import Catalog
@@ -50,6 +51,8 @@ def describe(
     described = [_task(task) for path in task_files for task in read_tasks(path)]
     others = [path for path in given if path not in task_files]
     logs = find_logs(others, reading.get("lists")) if others or reading.get("lists") or not task_files else []
+    for path in filter(is_dataset, logs):
+        raise CostModelError(f"{Path(path).parent}: a data set holds features, and no schedules. Name its logs.")
     if line is None:
         return described + _summaries(logs, reading.get("strict", False), reading.get("same_machine", False))
     if len(logs) != 1:

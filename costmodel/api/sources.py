@@ -1,24 +1,26 @@
-"""Which logs a call reads, what defines their workloads, and how they become data sets."""
+"""How the logs, data sets and work folders that a call names become features."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from costmodel import files
+from costmodel.api.paths import Paths, find_logs, is_dataset, is_work_folder, listed
+from costmodel.api.progress import progress
+from costmodel.cluster import Cluster
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
-from costmodel.formats.batches import Lowered, lower_logs
 from costmodel.formats.catalog import Definitions
+from costmodel.formats.pieces import lower_logs, read_pieces
 from costmodel.hardware import Hardware, load_hardware
+from costmodel.workers import in_order
 
 if TYPE_CHECKING:
     from costmodel.features.sets import Features
     from costmodel.training.dataset import Dataset
+    from costmodel.training.featurizing import Featurized, Origin
 
-Paths = PathLike | Iterable[PathLike] | None
-_LOG_SUFFIXES = (".json", ".log", ".jsonl")
-_TVM_WORKLOADS, _TVM_RECORDS = "database_workload.json", "database_tuning_record.json"
+_MUCH_BYTES = 2 << 30
 
 
 class Reading(TypedDict, total=False):
@@ -33,102 +35,96 @@ class Reading(TypedDict, total=False):
     strict: bool
 
 
-def listed(items: Any) -> list[Any]:
-    """None, one thing or several, as a list."""
-    if items is None:
-        return []
-    return list(items) if isinstance(items, Iterable) and not isinstance(items, str | os.PathLike) else [items]
+class LogReader:
+    """Featurises logs here, or on the cluster at `ray`; or else MetaSchedule's work folders.
 
+    Making one starts lowering the logs in worker processes, so do it before anything that imports JAX. A caller that
+    will not ask for the `analytic` features can save time with `physics=False`.
+    """
 
-def find_logs(logs: Paths, lists: Paths = None) -> list[str]:
-    """Each log once, in the order given. A folder gives, at any depth, its files that are named like logs."""
-    found: dict[Path, str] = {}
-    for path in [*map(Path, listed(logs)), *(path for each in listed(lists) for path in _read_list(Path(each)))]:
-        if not path.exists():
-            raise CostModelError(f"{path}: no such file or folder. Check the path.")
-        inside = sorted(each for each in path.rglob("*") if _is_log(each, path)) if path.is_dir() else [path]
-        if not inside:
+    def __init__(
+        self, paths: Sequence[str], definitions: Definitions, physics: bool, strict: bool, ray: str | None = None
+    ) -> None:
+        self.paths, self.definitions, self.physics, self.strict = paths, definitions, physics, strict
+        self.work_folders = [Path(path).parent for path in paths if is_work_folder(path)]
+        if 0 < len(self.work_folders) < len(paths):
+            other = next(path for path in paths if not is_work_folder(path))
             raise CostModelError(
-                f"{path}: holds no .json or .log files, plain or compressed. Give a folder of Ansor logs."
+                f"{self.work_folders[0]} is a MetaSchedule work folder, and {other} is not part of one. Their features "
+                "differ, so give only Ansor logs, or only work folders or their database_tuning_record.json."
             )
-        for each in inside:
-            each = each.with_name(_TVM_RECORDS) if each.name == _TVM_WORKLOADS else each
-            found.setdefault(each.resolve(), str(each))
-    if not found:
-        raise CostModelError("No logs were given. Name log files or folders, or a file that lists them with --list.")
-    return list(found.values())
+        self._cluster = Cluster(ray) if ray else None
+        self._lowered = lower_logs([] if self.work_folders or ray else paths, definitions, physics)
 
+    def featurized(self, features: "Features", origin: "Callable[[str], Origin]") -> Iterator["Featurized"]:
+        """Each log's stretches, in order. It can be read once. Work folders have TVM's features, not these."""
+        with progress("featurising") as report:
+            done = 0
+            for stretch in self._featurized(features, origin):
+                report(done := done + stretch.last, len(self.paths), "logs")
+                yield stretch
 
-def _is_log(path: Path, root: Path) -> bool:
-    name = path.name.lower().removesuffix(".gz").removesuffix(".xz")
-    hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
-    diary = path.parent.name == "logs" and (path.parent.parent / _TVM_WORKLOADS).exists()  # MetaSchedule's messages
-    return name.endswith(_LOG_SUFFIXES) and not hidden and not diary and path.is_file()
+    def _featurized(self, features: "Features", origin: "Callable[[str], Origin]") -> Iterator["Featurized"]:
+        from costmodel.training.featurizing import Featurized, Featurizer
 
+        if self.work_folders:
+            from costmodel.tvm.datasets import read_work_folder
 
-def _read_list(path: Path) -> Iterator[Path]:
-    above = Path(os.path.normpath(path.parent / ".."))
-    for number, line in enumerate(files.read_text(path).split("\n"), 1):
-        if (name := line.strip()) and not name.startswith("#"):
-            places = [
-                folder / each for each in (name, name.strip('"').replace("\\", "/")) for folder in (path.parent, above)
-            ]
-            existing = next((place for place in places if os.path.exists(place)), None)
-            if existing is None:
-                raise CostModelError(
-                    f"{path}:{number}: {name[:200]} is in neither {path.parent} nor {above}. Correct the line."
-                )
-            yield existing
+            return (Featurized(read_work_folder(folder, self.strict)) for folder in self.work_folders)
+        if self._cluster:
+            start = self._cluster.caller(Featurizer(features, self.definitions.portable()))
+            pieces = (piece for path in self.paths for piece in read_pieces(path, self.physics))
+            return in_order(lambda piece: start(piece, origin(piece.path)), pieces, 2 * self._cluster.size)
+        featurizer = Featurizer(features, self.definitions)
+        return (featurizer.stretch(stretch, origin(stretch.parts[0].path)) for stretch in self._lowered)
 
 
 class Sources:
-    """Making one starts lowering the logs in worker processes, so do it before anything that imports JAX.
-
-    A caller that will not ask for the `analytic` features can save time with `physics=False`.
-    """
+    """All that one call reads. Making one starts a `LogReader`, so do it before anything that imports JAX."""
 
     def __init__(self, logs: Paths, physics: bool = True, **reading: Unpack[Reading]) -> None:
         for name in reading.keys() - Reading.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {name!r}")
-        self.reading = reading
         self.paths = find_logs(logs, reading.get("lists"))
+        self.same_machine, self.strict = reading.get("same_machine", False), reading.get("strict", False)
         hardware = reading.get("hardware")
         self.hardware = None if hardware is None else load_hardware(hardware)
-        self.definitions = Definitions(listed(reading.get("tasks")), listed(reading.get("workloads")))
-        self.work_folders = [Path(path).parent for path in self.paths if Path(path).name == _TVM_RECORDS]
-        if 0 < len(self.work_folders) < len(self.paths):
-            other = next(path for path in self.paths if Path(path).name != _TVM_RECORDS)
-            raise CostModelError(
-                f"{self.work_folders[0]} is a MetaSchedule work folder, and {other} is not part of one. Their features "
-                f"differ, so give only Ansor logs, or only work folders or their {_TVM_RECORDS}."
-            )
-        self._lowered: Iterator[Lowered] = lower_logs(
-            [] if self.work_folders else self.paths, self.definitions, physics=physics
+        definitions = Definitions(listed(reading.get("tasks")), listed(reading.get("workloads")))
+        self._reader = LogReader(
+            [path for path in self.paths if not is_dataset(path)], definitions, physics, self.strict
         )
 
     def stream(self, features: "Features") -> Iterator["Dataset"]:
-        """A data set for each log, in order. It can be read once. Work folders have TVM's features, not these."""
-        from costmodel.api.progress import progress
-        from costmodel.training.featurizing import Featurizer
+        """Data sets of bounded size, in input order. It can be read once."""
+        from costmodel.training.featurizing import Origin
+        from costmodel.training.problems import reported
+        from costmodel.training.store import Store
 
-        same_machine, strict = self.reading.get("same_machine", False), self.reading.get("strict", False)
-        with progress("featurising") as report:
-            if self.work_folders:
-                from costmodel.tvm.datasets import read_work_folder
-
-                for done, folder in enumerate(self.work_folders, 1):
-                    yield read_work_folder(folder, same_machine, strict)
-                    report(done, len(self.work_folders), "work folders")
-                return
-            featurizer = Featurizer(features, self.hardware, same_machine, strict, self.definitions.catalog())
-            for done, data in enumerate(featurizer.logs(self._lowered), 1):
-                report(done, len(self.paths), "logs")
-                yield data
+        stretches = self._reader.featurized(features, lambda path: Origin.of(path, self.hardware))
+        stretches = reported(stretches, self.strict, any(map(is_dataset, self.paths)))
+        for path in self.paths:
+            if is_dataset(path):
+                store = Store(Path(path).parent)
+                store.check(self.hardware, self.strict)
+                own = store.description().features
+                yield from store.stream(own if own.sets == ("metaschedule",) else features, self.same_machine)
+                continue
+            for stretch in stretches:
+                yield stretch.data if self.same_machine else stretch.data.on(os.path.dirname(os.path.abspath(path)))
+                if stretch.last:
+                    break
+        next(stretches, None)  # its end may hold an error
 
     def dataset(self, features: "Features") -> "Dataset":
+        """All at once. The features of logs are then in memory; those of data sets stay on disk."""
         from costmodel.training.dataset import Dataset
 
-        return Dataset.join(list(self.stream(features)))
+        parts, size = [], 0
+        for data in self.stream(features):
+            parts.append(data)
+            if size <= _MUCH_BYTES < (size := size + data.resident_bytes):
+                log.warning("These logs' features fill over 2 GiB of memory. `costmodel dataset` keeps them on disk.")
+        return Dataset.join(parts)
 
 
 def report_unusable(data: "Dataset") -> None:

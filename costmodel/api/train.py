@@ -1,17 +1,21 @@
 """`costmodel train`."""
 
+from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from msgspec.structs import replace
 
 from costmodel import files
+from costmodel.api.paths import Paths
 from costmodel.api.progress import progress
-from costmodel.api.sources import Paths, Reading, Sources, report_unusable
+from costmodel.api.sources import Reading, Sources, report_unusable
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 
 if TYPE_CHECKING:
     from costmodel.model.model import Model
+    from costmodel.training.dataset import Dataset
 
 
 def train(
@@ -21,25 +25,46 @@ def train(
     config: PathLike = "default",
     seed: int = 0,
     init: "PathLike | Model | None" = None,
+    checkpoint_seconds: float = 30.0,
     **reading: Unpack[Reading],
 ) -> "Model":
-    """Train on logs by a recipe, shipped or your own, and save the model to `output` if given.
+    """Train on logs or data sets by a recipe, shipped or your own, and save the model to `output` if given.
 
-    With `init`, training goes on from that model, and keeps its features and network.
+    With `init`, training goes on from that model, and keeps its features and network. With `output`, a checkpoint is
+    kept beside it every `checkpoint_seconds`, and the same call goes on from there after an interruption. Training uses
+    every device; after `jax.distributed.initialize`, those of every process, of which number 0 alone writes files.
     """
     if output is not None:
         files.check_writable(output)
     sources = Sources(logs, **reading)
-    from costmodel.formats.log import describe_errors
     from costmodel.model.file import load_model
+    from costmodel.training.checkpoints import Checkpoints
+    from costmodel.training.devices import Devices
     from costmodel.training.loop import fit
     from costmodel.training.recipe import load_recipe
-    from costmodel.training.sampling import comparable
 
     recipe, start = load_recipe(config), None if init is None else load_model(init)
-    data = sources.dataset(start.features if start else recipe.features)
-    if sources.work_folders and recipe.network.pooling == "analytic":  # TVM's features have no physics to build on
-        recipe = replace(recipe, network=replace(recipe.network, pooling="time", depth=max(recipe.network.depth, 1)))
+    devices, folder = Devices(every=True), Path(f"{output}.checkpoints")
+    checkpoints = Checkpoints(folder, checkpoint_seconds) if output is not None and devices.leads else None
+    with files.claimed(folder, transient=True) if checkpoints else nullcontext():
+        data = sources.dataset(start.features if start else recipe.features)
+        if recipe.network.pooling == "analytic" and data.features.sets == ("metaschedule",):  # no physics to build on
+            recipe = replace(
+                recipe, network=replace(recipe.network, pooling="time", depth=max(recipe.network.depth, 1))
+            )
+        _report(data)
+        with progress("training") as report:
+            model = fit(data, recipe, seed, start, report, devices, checkpoints)
+        if output is not None and checkpoints:
+            model.save(output)
+            checkpoints.discard()
+    return model
+
+
+def _report(data: "Dataset") -> None:
+    from costmodel.formats.log import describe_errors
+    from costmodel.training.sampling import comparable
+
     if len(data) and (data.records["error"] != 0).all():
         raise CostModelError(
             f"{data.files[0]}: every measurement failed ({describe_errors(data.records['error'])}), so there is "
@@ -48,8 +73,3 @@ def train(
     report_unusable(data)
     if idle := len(data.tasks) - len(comparable(data)):
         log.info(f"{idle} of {len(data.tasks)} tasks have no two different times, and add no pairs.")
-    with progress("training") as report:
-        model = fit(data, recipe, seed, start, report)
-    if output is not None:
-        model.save(output)
-    return model

@@ -26,7 +26,7 @@ from costmodel.schedule.sketch import Schedule
 from costmodel.search import methods
 from costmodel.search.constraints import Constraint
 from costmodel.search.cpu import optional_packing
-from costmodel.search.journal import Journal, claimed
+from costmodel.search.journal import Journal
 from costmodel.search.objective import Objective
 from costmodel.search.rules import Rule
 from costmodel.search.space import Space
@@ -135,7 +135,7 @@ def tune(
     search, timer = methods.method_named(method), runner_for(runner, machine) if trials else None
     starter = _starter(machine) if model is None else load_model(model)
     folder = None if output is None else Path(output)
-    with claimed(folder) if folder else nullcontext():
+    with files.claimed(folder) if folder else nullcontext():
         journal = Journal(folder and folder / LOG)
         progress = [Progress(Space(job.graph, job.target, [optional_packing, *rules]), job.weight) for job in jobs]
         for task in progress:

@@ -14,7 +14,20 @@ import typer
 from costmodel.cli.output import printable
 from costmodel.errors import CostModelError, log
 
-_COMMANDS = ["demo", "features", "train", "rank", "eval", "show", "explain", "tune", "collect", "experiment", "tiling"]
+_COMMANDS = [
+    "demo",
+    "features",
+    "dataset",
+    "train",
+    "rank",
+    "eval",
+    "show",
+    "explain",
+    "tune",
+    "collect",
+    "experiment",
+    "tiling",
+]
 
 app = typer.Typer(
     help="A differentiable cost model for tensor-program schedules.",

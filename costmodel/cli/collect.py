@@ -37,19 +37,21 @@ def command(
     hardware: options.Machine = None,
     workloads: options.Workloads = None,
     seed: options.Seed = 0,
+    ray: options.Ray = None,
     json: options.Json = False,
 ) -> None:
     """Sample and measure schedules of some tasks, into FOLDER/measure_records/MACHINE/."""
     from costmodel.api.collect import collect
 
     settings: dict[str, Any] = {"hardware": hardware, "target": target, "packing": packing, "runner": runner}
-    results = collect(read_sources(what, workloads), output, count, seed=seed, **settings)
+    results = collect(read_sources(what, workloads), output, count, seed=seed, ray=ray, **settings)
     if json:
         for result in results:
             emit(result._asdict() | {"log": str(result.log)})
     else:
-        rows = [(each.key, each.records, each.added, each.failed, each.best_ms) for each in results]
-        table(["task", "records", "new", "failed", "best ms"], rows, str(results[0].log.parent))
+        for folder in dict.fromkeys(each.log.parent for each in results):
+            rows = [(r.key, r.records, r.added, r.failed, r.best_ms) for r in results if r.log.parent == folder]
+            table(["task", "records", "new", "failed", "best ms"], rows, str(folder))
 
 
 def read_sources(words: list[str], workloads: list[Path] | None) -> list[Any]:

@@ -22,13 +22,17 @@ def command(
         Path | None, typer.Option(metavar="FOLDER", help="Keep features and models here, to share among experiments.")
     ] = None,
     workloads: options.Workloads = None,
+    processes: Annotated[int | None, typer.Option(min=1, help="Runs at a time; by default, one a core.")] = None,
+    ray: options.Ray = None,
     json: options.Json = False,
 ) -> None:
     """Compare recipes over data sets and seeds. Run it again to resume."""
     from costmodel.api.experiment import experiment
     from costmodel.training.experiments.results import spelled
 
-    found = experiment(config, output, data=data, only=only, cache=cache, workloads=workloads)
+    found = experiment(
+        config, output, data=data, only=only, cache=cache, workloads=workloads, processes=processes, ray=ray
+    )
     if json:
         emit(found)
         return

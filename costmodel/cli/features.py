@@ -12,10 +12,8 @@ def command(
     *,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.npz", help="Where to write the arrays.")],
     sets: options.Sets = None,
-    buffers: Annotated[int, typer.Option(min=1, max=64, help="Buffer slots of the ansor set.")] = 5,
-    cache_line: Annotated[
-        int | None, typer.Option(min=1, help="Cache-line bytes of the ansor set; by default the log's.")
-    ] = None,
+    buffers: options.Buffers = None,
+    cache_line: options.CacheLine = None,
     tasks: options.Tasks = None,
     workloads: options.Workloads = None,
     lists: options.Lists = None,
@@ -27,7 +25,12 @@ def command(
     from costmodel.api.features import featurize
 
     arrays = featurize(
-        logs, output=output, sets=sets or "ansor", buffers=buffers, cache_line=cache_line, **options.reading(locals())
+        logs,
+        output=output,
+        sets=sets or "ansor",
+        buffers=buffers or 5,
+        cache_line=cache_line,
+        **options.reading(locals()),
     )
     records, stores, columns = arrays["features"].shape
     invalid = int((~arrays["mask"].any(1)).sum())

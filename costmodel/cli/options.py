@@ -25,6 +25,9 @@ Sets = Annotated[
     list[str] | None,
     typer.Option("--set", help="ansor (the default), loop_block or analytic; repeat it, or join them with commas."),
 ]
+Buffers = Annotated[int | None, typer.Option(min=1, max=64, help="Buffer slots of the ansor set; by default 5.")]
+CacheLine = Annotated[int | None, typer.Option(min=1, help="Cache-line bytes of the ansor set; by default the log's.")]
+Ray = Annotated[str | None, typer.Option("--ray", metavar="HOST:PORT|auto", help="Work on this Ray cluster.")]
 SameMachine = Annotated[bool, typer.Option("--same-machine", help="Pool one task's records across folders.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Stop at the first bad line instead of skipping it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for programs instead of tables.")]

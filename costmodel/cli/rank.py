@@ -19,9 +19,9 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Score and rank schedules, without reading their measured times."""
-    from costmodel.api.rank import rank
+    from costmodel.api.rank import ranked
 
-    rows = rank(model, logs, **options.reading(locals()))
+    rows = ranked(model, logs, **options.reading(locals()))
     if json:
         for row in rows:
             emit(row)
@@ -30,7 +30,7 @@ def command(
     for row in rows:
         if row["rank"] <= top:
             best.setdefault((row["task"], row["file"]), []).append(row)
-    columns = [name for name in ("rank", "line", "score", "uncertainty") if rows and name in rows[0]]
     for (task, file), own in best.items():
+        columns = [name for name in ("rank", "line", "score", "uncertainty") if name in own[0]]
         say(f"{task}\n{file}")
         table(columns, [[row[name] for name in columns] for row in sorted(own, key=lambda row: row["rank"])])

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,12 @@ def command(
     config: Annotated[str, typer.Option(metavar="NAME|FILE", help="A shipped recipe or a TOML file.")] = "default",
     seed: options.Seed = 0,
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Go on from this model.")] = None,
+    checkpoint_seconds: Annotated[float, typer.Option(min=0, help="Time between checkpoints.")] = 30.0,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT|auto", help="Train with other processes, which meet at process 0.")
+    ] = None,
+    processes: Annotated[int | None, typer.Option(min=1, help="How many processes train together.")] = None,
+    process_id: Annotated[int | None, typer.Option(min=0, help="This one's number, from 0.")] = None,
     tasks: options.Tasks = None,
     workloads: options.Workloads = None,
     lists: options.Lists = None,
@@ -22,10 +28,18 @@ def command(
     strict: options.Strict = False,
     json: options.Json = False,
 ) -> None:
-    """Train a model on measured records."""
+    """Train a model on measured records. Run it again to resume."""
     from costmodel.api.train import train
 
-    info = train(logs, output=output, config=config, seed=seed, init=init, **options.reading(locals())).info
+    leads = True
+    if coordinator or processes or process_id is not None:
+        from costmodel.training.devices import join
+
+        leads = join(coordinator or "", processes, process_id)
+    settings: dict[str, Any] = {"config": config, "seed": seed, "init": init, "checkpoint_seconds": checkpoint_seconds}
+    info = train(logs, output=output, **settings, **options.reading(locals())).info
+    if not leads:
+        return
     figures = [
         max(found)
         for curve in info["curves"]

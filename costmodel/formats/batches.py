@@ -2,18 +2,9 @@
 so it runs in light worker processes while the main one compiles."""
 
 import gc
-import itertools
-import multiprocessing
-import os
-import signal
-import sys
-import threading
-import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +12,9 @@ import numpy as np
 from costmodel.errors import CostModelError
 from costmodel.formats import grouping
 from costmodel.formats.catalog import Catalog, Definitions, check_notes
-from costmodel.formats.log import DamagedArchiveError, Record, lines_of, parse_outcome, parse_record
+from costmodel.formats.log import CutShortError, Record, lines_of, parse_outcome, parse_record
 from costmodel.graph.graph import Graph
-from costmodel.hardware import Target, usable_cores
+from costmodel.hardware import Target
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import Step
 from costmodel.schedule.tables import Tables, bucket_of, covering, stack
@@ -33,16 +24,47 @@ SHARED = 32
 """Records that must share a sketch for symbolic lowering to pay. Below that, each one's knobs are folded in."""
 
 _BLOCK = 128
-_SMALL_BYTES = 150_000
+_RUN_LINES, _RUN_CHARACTERS = 8192, 32 << 20
+
+
+class Run(NamedTuple):
+    """Consecutive numbered lines of a log; whether `more` follow; and if none do, the `fault` that ended the
+    reading."""
+
+    lines: list[tuple[int, str]]
+    more: bool = False
+    fault: str = ""
+
+
+def runs_of(path: str, after: int = 0) -> Iterator[Run]:
+    """A log's lines after line number `after`, in runs of bounded size. There is always a last one."""
+    lines: list[tuple[int, str]] = []
+    size = 0
+    try:
+        for number, text in lines_of(path):
+            if len(lines) == _RUN_LINES or size > _RUN_CHARACTERS:
+                yield Run(lines, more=True)
+                lines, size = [], 0
+            if number > after:
+                lines.append((number, text))
+                size += len(text)
+    except CutShortError as error:
+        yield Run(lines, fault=str(error))
+    else:
+        yield Run(lines)
 
 
 class Piece(NamedTuple):
-    """Every `parts`-th block of a log's lines, from block number `part`. `physics` is as for `tabulate`."""
+    """Every `parts`-th block of a `run`, from block number `part`; by default of the log's first run.
+
+    `physics` is as for `tabulate`.
+    """
 
     path: str
     part: int = 0
     parts: int = 1
     physics: bool = True
+    run: Run | None = None
 
 
 class Problem(NamedTuple):
@@ -55,9 +77,13 @@ class Problem(NamedTuple):
 
 @dataclass
 class Lowered:
-    """A piece's records, by position. Those in neither `shared` nor `folded` have a problem."""
+    """A piece's records, by position. Those in neither `shared` nor `folded` have a problem.
 
-    piece: Piece
+    `continues_after` is the number of the run's last line, if the log goes on.
+    """
+
+    path: str
+    continues_after: int = 0
     line: list[int] = field(default_factory=list)
     time: list[float] = field(default_factory=list)
     error: list[int] = field(default_factory=list)
@@ -88,7 +114,7 @@ class _Line(NamedTuple):
 
 class _Lowering:
     def __init__(self, piece: Piece, catalog: Catalog) -> None:
-        self.piece, self.catalog, self.result = piece, catalog, Lowered(piece)
+        self.piece, self.catalog, self.result = piece, catalog, Lowered(piece.path)
         self.folded: dict[Target, list[tuple[int, Tables]]] = {}
         self.faults: dict[Any, Problem] = {}
 
@@ -104,15 +130,16 @@ class _Lowering:
         return self.result
 
     def _groups(self) -> Iterable[list[_Line]]:
-        path, part, parts, _ = self.piece
+        path, part, parts, _, run = self.piece
+        run = run or next(runs_of(path))
         groups: dict[str, list[_Line]] = {}
-        try:
-            for number, text in lines_of(path):
-                if number // _BLOCK % parts == part:
-                    skeleton, numbers, result = grouping.cut(text)
-                    groups.setdefault(skeleton, []).append(_Line(number, text, numbers, result))
-        except DamagedArchiveError as error:
-            self.result.problems += [Problem(2**62, str(error))] if part == 0 else []
+        for number, text in run.lines:
+            if number // _BLOCK % parts == part:
+                skeleton, numbers, result = grouping.cut(text)
+                groups.setdefault(skeleton, []).append(_Line(number, text, numbers, result))
+        self.result.continues_after = run.lines[-1][0] if run.more else 0
+        if run.fault and part == 0:
+            self.result.problems.append(Problem(2**62, run.fault, 0))
         return groups.values()
 
     def _together(self, lines: list[_Line]) -> list[_Line]:
@@ -175,60 +202,3 @@ def _sketch_tables(
 ) -> tuple[Tables, dict[int, int]]:
     state = State(graph, steps)
     return tabulate(state, target, physics), state.notes
-
-
-def pieces_of(paths: Sequence[str], workers: int, physics: bool) -> list[Piece]:
-    """A piece a file, or several when there are too few files to keep the workers busy."""
-    parts = -(-workers // len(paths)) if paths and workers else 1
-    return [Piece(path, part, parts, physics) for path in paths for part in range(parts)]
-
-
-def default_workers(paths: Sequence[str]) -> int:
-    """None for a little data, since a worker takes a third of a second to start."""
-    size = sum(os.path.getsize(path) * (30 if Path(path).suffix in (".gz", ".xz") else 1) for path in paths)
-    cores = usable_cores()
-    return 0 if size < _SMALL_BYTES or cores < 2 else min(cores, 16)
-
-
-def _pool(workers: int) -> Any:
-    """Forked workers start at once, but a process that has loaded JAX or runs threads cannot safely fork."""
-    import loky
-
-    forks = sys.platform == "linux" and "jax" not in sys.modules and threading.active_count() == 1
-    context = multiprocessing.get_context("fork") if forks else None
-    return loky.ProcessPoolExecutor(workers, context=context, initializer=_follow, initargs=(os.getpid(),))
-
-
-def _follow(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and end when it does."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if os.name == "posix":
-        threading.Thread(target=watch, daemon=True).start()
-
-
-def lower_logs(
-    paths: Sequence[str], definitions: Definitions, workers: int | None = None, physics: bool = True
-) -> Iterator[Lowered]:
-    """The pieces of these logs, in order. Workers start at once and run a bounded way ahead of the caller."""
-    workers = default_workers(paths) if workers is None else workers
-    pieces = iter(pieces_of(paths, workers, physics))
-    if not workers:
-        return (lower_piece(piece, definitions) for piece in pieces)
-    pool = _pool(workers)
-    pending = deque(pool.submit(lower_piece, piece, definitions) for piece in itertools.islice(pieces, 64 * workers))
-
-    def results() -> Iterator[Lowered]:
-        try:
-            while pending:
-                pending.extend(pool.submit(lower_piece, piece, definitions) for piece in itertools.islice(pieces, 1))
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(wait=False, kill_workers=bool(pending))
-
-    return results()

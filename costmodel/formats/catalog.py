@@ -1,5 +1,7 @@
 """From a log's workload key to its graph."""
 
+import copy
+import hashlib
 import os
 import uuid
 from collections.abc import Iterable
@@ -43,6 +45,17 @@ class Catalog:
         found = self._known[name]
         return found.graph if isinstance(found, Task) else found
 
+    def digest(self, key: str) -> str | None:
+        """Changes when the workload's definition does; None if nothing defines it."""
+        try:
+            found = self._known.get(_canonical(key)) or self.graph(key)
+        except CostModelError:
+            return None
+        if isinstance(found, Task):
+            return hashlib.sha256(found.tensors.encode(errors="replace")).hexdigest()[:16]
+        types = [tensor.dtype for op in found.ops for tensor in op.outputs], [op.shape for op in found.ops]
+        return hashlib.sha256(f"{found}{types}".encode(errors="replace")).hexdigest()[:16]
+
     def schedule(self, record: Record) -> Schedule:
         """A record's schedule; its sketch has every split length and unroll depth open."""
         steps, knobs = open_knobs(record.steps)
@@ -62,6 +75,14 @@ class Definitions:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_catalog": None}
+
+    def portable(self) -> "Definitions":
+        """For workers that do not see this machine's files."""
+        other = copy.copy(self)
+        other._tasks = [
+            task for each in self._tasks for task in (read_tasks(each) if isinstance(each, str) else [each])
+        ]
+        return other
 
     def catalog(self) -> Catalog:
         if self._catalog is None:

@@ -25,7 +25,10 @@ from costmodel.schedule.steps import Step, is_open
 MAX_LINE = 1 << 20
 MAX_LOG = 16 << 30
 """Characters in one line, and in one log once decompressed."""
+MAX_STRAY = 100_000
+"""Lines in a row that could not be records: blank ones, comments and other text."""
 
+_SHORTEST = 32
 FAILED_COST = 1e10
 ERRORS = (
     "success", "instantiation error", "host compile error", "device compile error", "run error", "wrong answer",
@@ -139,7 +142,7 @@ def parse_record(text: str, line: int = 0) -> Record:
 
 def lines_of(path: PathLike) -> Iterator[tuple[int, str]]:
     """The numbered lines of a plain, `.gz` or `.xz` file, without blank ones and comments."""
-    number = size = 0
+    number = size = stray = 0
     try:
         with open(path, "rb") as raw:
             opener = next((opener for magic, opener in _ARCHIVES.items() if raw.peek(6).startswith(magic)), None)
@@ -148,23 +151,29 @@ def lines_of(path: PathLike) -> Iterator[tuple[int, str]]:
             while line := text.readline(MAX_LINE + 1):
                 number, size = number + 1, size + len(line)
                 if len(line) > MAX_LINE or size > MAX_LOG:
-                    raise CostModelError(
-                        f"{path}:{number}: a line is over {MAX_LINE >> 20} MiB, or the log over {MAX_LOG >> 30} GiB. "
-                        "Check that this is an Ansor log, with one record a line."
+                    raise CutShortError(
+                        f"{path}:{number}: a line is over {MAX_LINE >> 20} MiB, or the log over {MAX_LOG >> 30} GiB, "
+                        "so the rest is not read. Check that this is an Ansor log, with one record a line."
                     )
                 line = line.strip().lstrip("\ufeff")
+                stray = 0 if len(line) > _SHORTEST and line[0] == "{" else stray + 1
+                if stray > MAX_STRAY:
+                    raise CutShortError(
+                        f"{path}:{number}: {MAX_STRAY:,} lines in a row are not records, so the rest is not read. "
+                        "Check that this is an Ansor log, with one record a line."
+                    )
                 if line and line[0] != "#":
                     yield number, line
     except (EOFError, lzma.LZMAError, zlib.error, gzip.BadGzipFile) as error:
-        raise DamagedArchiveError(
+        raise CutShortError(
             f"{path}:{number + 1}: the compressed data is cut short or damaged from here on. Copy the file again."
         ) from error
     except OSError as error:
         raise CostModelError(f"{path}: cannot read it ({error.strerror}). Check the path.") from error
 
 
-class DamagedArchiveError(CostModelError):
-    """The lines before the damage were read."""
+class CutShortError(CostModelError):
+    """A log cannot be read past some line. Those before it were read."""
 
 
 def read_log(path: PathLike, strict: bool = False, skip: Callable[[str], None] = log.warning) -> Iterator[Record]:
@@ -177,7 +186,7 @@ def read_log(path: PathLike, strict: bool = False, skip: Callable[[str], None] =
                 if strict:
                     raise CostModelError(f"{path}:{number}: {error}.") from error
                 skip(f"{path}:{number}: skipped: {error}.")
-    except DamagedArchiveError as error:
+    except CutShortError as error:
         if strict:
             raise
         skip(str(error))

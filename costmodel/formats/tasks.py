@@ -28,18 +28,18 @@ _REMEDY = "Give all_tasks.pkl or a network's .task.pkl, as TenSet writes them."
 
 @dataclass(eq=False)
 class Task:
-    """A workload on a target. `weight` is how often its network runs it."""
+    """A workload on a target. `weight` is how often its network runs it, and `tensors` is TVM's node graph."""
 
     key: str
     target: Target
     weight: float
     source: str
-    _tensors: str = field(repr=False)
+    tensors: str = field(repr=False)
 
     @cached_property
     def graph(self) -> Graph:
         try:
-            return node_graph.read_graph(self._tensors, self.key)
+            return node_graph.read_graph(self.tensors, self.key)
         except CostModelError as error:
             raise CostModelError(
                 f"{self.source}: the task {self.key[:200]} cannot be read: {error}. Register it in a --workloads file."

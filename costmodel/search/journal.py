@@ -1,9 +1,8 @@
 """A log that grows one measurement at a time, and survives a kill, a full disk and a second run."""
 
-import fcntl
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from costmodel import files
@@ -13,27 +12,8 @@ from costmodel.measure import Runner
 from costmodel.schedule.sketch import Schedule
 
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Keep other runs out of a folder. The claim ends with the process, however that ends."""
-    with _writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        handle = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        with _writing(folder):
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise CostModelError(
-                    f"{folder}: another run is writing here. Wait for it to end, or choose another folder."
-                ) from None
-        yield
-    finally:
-        os.close(handle)
-
-
 class Journal:
-    """The records of one log, kept in memory only if `path` is None. Open it inside `claimed`."""
+    """The records of one log, kept in memory only if `path` is None. Open it inside `files.claimed`."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
@@ -63,7 +43,7 @@ class Journal:
 
     def append(self, record: Record) -> None:
         if self.path:
-            with _writing(self.path), open(self.path, "ab", buffering=0) as file:
+            with files.resumable(self.path), open(self.path, "ab", buffering=0) as file:
                 size, line = file.tell(), (record.to_json() + "\n").encode()
                 try:
                     while line:
@@ -86,7 +66,7 @@ def _mend(path: Path) -> None:
     tail = data[data.rfind(b"\n") + 1 :]
     if not tail:
         return
-    with _writing(path), open(path, "r+b", buffering=0) as file:
+    with files.resumable(path), open(path, "r+b", buffering=0) as file:
         if _is_torn(tail):
             log.warning("%s: the last line was cut short by an interruption; that trial will be made again.", path)
             file.truncate(len(data) - len(tail))
@@ -102,14 +82,3 @@ def _is_torn(line: bytes) -> bool:
     except CostModelError:
         return b'{"i": '.startswith(line.rstrip(b"\0")[:6])
     return False
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CostModelError(
-            f"{path}: cannot write it ({error.strerror}). Earlier measurements are safe; free some space or correct "
-            "the path, and run the same command again to go on."
-        ) from error

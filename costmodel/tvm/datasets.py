@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,15 +19,14 @@ _UNKNOWN_ERROR = 8
 _BATCH = 256
 
 
-def read_work_folder(folder: PathLike, same_machine: bool = False, strict: bool = False) -> Dataset:
-    """Every record of a work folder, with TVM's features. A task is a workload on a target, in this folder."""
-    machine = "" if same_machine else os.path.abspath(folder)
+def read_work_folder(folder: PathLike, strict: bool = False) -> Dataset:
+    """Every record of a work folder, with TVM's features. A task is a workload on a target."""
     matrices, costs, tasks, lines = [], [], [], []
     for target, run in itertools.groupby(read_entries(folder, strict), lambda entry: str(entry.target)):
         while entries := list(itertools.islice(run, _BATCH)):
             matrices += store_rows(context_for(target), [entry.schedule for entry in entries])
             costs += [entry.costs for entry in entries]
-            tasks += [TaskId(entry.key, target, machine) for entry in entries]
+            tasks += [TaskId(entry.key, target, "") for entry in entries]
             lines += [entry.line for entry in entries]
     path = str(Path(folder, RECORDS))
     if not lines:

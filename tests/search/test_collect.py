@@ -1,6 +1,5 @@
 import errno
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -12,8 +11,8 @@ from typer.testing import CliRunner
 from costmodel import CostModelError, load_hardware, read_log, workload
 from costmodel.api.collect import collect
 from costmodel.cli import app
+from costmodel.files import claimed
 from costmodel.measure import Measurement
-from costmodel.search.journal import claimed
 
 GRAPH = workload("matmul", n=16, m=16, k=16)
 SCRIPT = """
@@ -84,15 +83,11 @@ def test_a_log_saved_as_utf16_is_continued(tmp_path):
     assert len(steps_in(collect(GRAPH, tmp_path, 4, runner=steady)[0])) == 4
 
 
-def test_a_full_disk_leaves_the_log_whole_and_the_rerun_completes(tmp_path):
+def test_a_full_disk_leaves_the_log_whole_and_the_rerun_completes(tmp_path, full_disk):
     path = collect(GRAPH, tmp_path, 3, runner=steady)[0].log
-    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 50, limits[1]))
-    try:
-        with pytest.raises(CostModelError, match=os.strerror(errno.EFBIG)):
-            collect(GRAPH, tmp_path, 5, runner=steady)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    before = path.read_bytes()
+    with full_disk(len(before) + 50), pytest.raises(CostModelError, match=os.strerror(errno.EFBIG)):
+        collect(GRAPH, tmp_path, 5, runner=steady)
     assert path.read_bytes() == before
     assert collect(GRAPH, tmp_path, 5, runner=steady)[0].records == 5
 

@@ -1,6 +1,8 @@
 import csv
 import math
 import runpy
+import subprocess
+import sys
 
 import msgspec
 import numpy as np
@@ -10,8 +12,8 @@ from typer.testing import CliRunner
 from costmodel import CostModelError, read_log, workload
 from costmodel.api.tune import tune
 from costmodel.cli import app
+from costmodel.files import claimed
 from costmodel.measure import Measurement
-from costmodel.search.journal import claimed
 
 GRAPH = workload("matmul", n=32, m=61, k=64)
 QUICK = {"evaluations": 192}
@@ -64,6 +66,24 @@ def test_an_interrupted_run_goes_on_without_losing_or_repeating_a_trial(tmp_path
     assert before.count(b"\n") == 5 and (tmp_path / "records.json").read_bytes().startswith(before)
     assert len({(record.target, record.steps) for record in logged(tmp_path)}) == 20
     assert tune(GRAPH, 20, tmp_path, runner=lambda _: pytest.fail("measured again"), **QUICK).trials == 20
+
+
+def test_after_kill_9_and_a_full_disk_the_rerun_completes(tmp_path, full_disk):
+    script = """
+import os, sys, costmodel
+
+def runner(schedules):
+    yield from [costmodel.Measurement((1e-3,)), costmodel.Measurement((2e-3,))]
+    os.kill(os.getpid(), 9)
+
+costmodel.tune(costmodel.workload("matmul", n=32, m=61, k=64), 6, sys.argv[1], runner=runner, evaluations=192)
+"""
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -9
+    before = (tmp_path / "records.json").read_bytes()
+    with full_disk(len(before) + 50), pytest.raises(CostModelError, match="cannot write"):
+        tune(GRAPH, 6, tmp_path, runner=made_up, **QUICK)
+    assert before.count(b"\n") == 2 and (tmp_path / "records.json").read_bytes() == before
+    assert tune(GRAPH, 6, tmp_path, runner=made_up, **QUICK).trials == len(logged(tmp_path)) == 6
 
 
 def test_times_from_another_machine_do_not_count(tmp_path):

@@ -16,34 +16,42 @@ from costmodel.model.file import load_model
 from costmodel.model.model import Model
 from costmodel.training import metrics
 from costmodel.training.dataset import Dataset
-from costmodel.training.experiments.cache import digest, load_data, meaning
+from costmodel.training.experiments.cache import digest, meaning
 from costmodel.training.experiments.trees import Trees, tree_scores
 from costmodel.training.loop import Progress, fit
 from costmodel.training.recipe import Recipe, Split
 from costmodel.training.splits import held_out
+from costmodel.training.store import Store
 
 TOP_K = 20
 _POINTS = 500
 
 
+class Logs(NamedTuple):
+    """Some logs, by their digest. They are `stored` in these data sets of the user's, or else in the cache."""
+
+    digest: str
+    same_machine: bool = False
+    stored: tuple[Path, ...] = ()
+
+
 class Part(NamedTuple):
-    """Logs, by their digest, and the `columns` that they are featurised with for all the jobs that read them.
+    """Logs, and the `columns` that they are featurised with for all the jobs that read them.
 
     With a `split` (its kind, share and seed), only the records that it holds out, or only the rest.
     """
 
-    logs: str
+    logs: Logs
     columns: Features
     split: tuple[Split, float, int] | None = None
     held_out: bool = False
 
     def path(self, cache: Path) -> Path:
-        return cache / "features" / f"{digest(self.logs, meaning(self.columns))}.f32"
+        return cache / "features" / digest(self.logs.digest, meaning(self.columns))
 
     def load(self, cache: Path, features: Features) -> Dataset:
-        data = load_data(self.path(cache), features)
-        if data is None:
-            raise CostModelError(f"{self.path(cache)}: these features have gone. Run the same command again.")
+        stores = map(Store, self.logs.stored or [self.path(cache)])
+        data = Dataset.join([each for store in stores for each in store.stream(features, self.logs.same_machine)])
         return data.select(held_out(data, *self.split) == self.held_out) if self.split else data
 
 
@@ -66,7 +74,7 @@ class Job:
     def model_path(self) -> Path:
         """Names play no part, so variants that train alike share a model."""
         settings = self.method, meaning(self.recipe.features), self.recipe.network, self.recipe.training, self.trees
-        data = self.train.logs, self.train.split, self.records_per_task
+        data = self.train.logs.digest, self.train.split, self.records_per_task
         key = digest(settings, data, self.seed, self.init and self.init.model_path.stem)
         return self.cache / "models" / f"{key}.safetensors"
 
@@ -75,7 +83,7 @@ class Job:
         """The file that this job makes."""
         if self.test is None:
             return self.model_path
-        return self.cache / "runs" / f"{digest(self.model_path.stem, self.test.logs, self.test.split)}.json"
+        return self.cache / "runs" / f"{digest(self.model_path.stem, self.test.logs.digest, self.test.split)}.json"
 
     def model(self) -> Model | None:
         try:
@@ -112,7 +120,18 @@ def waves(jobs: Iterable[Job]) -> list[list[Job]]:
 
 
 def run(job: Job, progress: Progress | None = None) -> None:
-    """Make `job.path`."""
+    """Make `job.path`, on any machine that sees the cache."""
+    try:
+        if not job.cache.is_dir():
+            raise CostModelError(
+                f"{job.cache}: this machine has no such folder. Give a --cache that every node shares."
+            )
+        _run(job, progress)
+    except CostModelError as error:
+        raise CostModelError(f"{job.label}: {error}") from error
+
+
+def _run(job: Job, progress: Progress | None) -> None:
     if job.test is None:
         _model(job, progress)
         return

@@ -8,18 +8,18 @@ import msgspec
 
 from costmodel.errors import CostModelError, suggestion
 from costmodel.features.sets import SETS, Features
-from costmodel.training.experiments.jobs import Job, Part
+from costmodel.training.experiments.jobs import Job, Logs, Part
 from costmodel.training.experiments.settings import Experiment
 from costmodel.training.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`logs` gives the digest of a data set's "train", "test" or "logs", by the set's name."""
+    """`logs` gives a data set's "train", "test" or "logs", by the set's name."""
 
     experiment: Experiment
     recipes: dict[str, Recipe]
-    logs: Callable[[str, str], str]
+    logs: Callable[[str, str], Logs]
     cache: Path
 
     def job(self, data: str, name: str, seed: int) -> Job:

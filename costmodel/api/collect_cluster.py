@@ -1,0 +1,157 @@
+"""`collect` on a Ray cluster. A machine times one kernel at a time, and its times go to its own folder alone."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from costmodel.api.jobs import Job, runner_for
+from costmodel.cluster import Cluster, WorkerLostError
+from costmodel.errors import CostModelError, log
+from costmodel.formats.log import read_log
+from costmodel.hardware import Hardware, Target
+from costmodel.measure import Measurement, Runner, host_hardware, host_target
+from costmodel.schedule.sketch import Schedule
+from costmodel.search.collection import Collected, host_suffix, log_name, machine_folder
+
+Planner = Callable[[tuple[Hardware, Target] | None], tuple[list[Job], Hardware]]
+Fill = Callable[..., Collected]
+
+_ATTEMPTS = 3
+"""Times that a machine may lose its worker, with no task finished in between, before it is given up."""
+
+
+class _Timer:
+    """Lives on a node. It measures only when asked, so each record is on the caller's disk before the next is made."""
+
+    def __init__(self, runner: Runner | str) -> None:
+        self.runner = runner
+
+    def host(self) -> tuple[Hardware, Target]:
+        return host_hardware(), host_target()
+
+    def begin(self, schedules: Sequence[Schedule], machine: Hardware) -> None:
+        self.runner = runner_for(self.runner, machine)
+        self.measurements = iter(self.runner(schedules))
+
+    def measure(self) -> Measurement | None:
+        return next(self.measurements, None)
+
+
+class _Machine(NamedTuple):
+    hardware: Hardware
+    jobs: list[Job]
+    folder: Path
+
+
+def collect_on(
+    cluster: Cluster, planner: Planner, runner: Runner | str, root: Path, count: int, fill: Fill
+) -> list[Collected]:
+    """A task whose machine is lost starts afresh on another. What was measured stays, and is never compared with
+    that."""
+    with ExitStack() as claims:
+        run = _Run(cluster, planner, runner, root, count, fill, claims)
+        try:
+            while len(run.results) < len(run.jobs):
+                run.round()
+        finally:
+            run.stopped = True
+    return [run.results[number] for number in range(len(run.jobs))]
+
+
+class _Run:
+    def __init__(
+        self,
+        cluster: Cluster,
+        planner: Planner,
+        runner: Runner | str,
+        root: Path,
+        count: int,
+        fill: Fill,
+        claims: ExitStack,
+    ) -> None:
+        self.cluster, self.planner, self.runner, self.root = cluster, planner, runner, root
+        self.count, self.fill, self.claims = count, fill, claims
+        self.jobs = planner(None)[0]
+        self.results: dict[int, Collected] = {}
+        self.machines: dict[str, _Machine] = {}
+        self.losses: dict[str, int] = {}
+        self.errors: list[BaseException] = []
+        self.stopped = False
+
+    def round(self) -> None:
+        """Work until every task is done or has lost its machine. A machine goes on with the logs that it has begun."""
+        nodes = {name: node for name, node in self.cluster.machines().items() if self.losses.get(name, 0) < _ATTEMPTS}
+        if not nodes:
+            raise CostModelError(
+                "No machine of the cluster is left to measure on. Finished measurements are kept: check the nodes, and "
+                "run the same command again."
+            )
+        own, free = {name: deque[int]() for name in nodes}, deque[int]()
+        for number in (n for n in range(len(self.jobs)) if n not in self.results):
+            sizes = self._begun(self.jobs[number])
+            if full := [folder for folder, size in sizes.items() if size >= self.count]:
+                graph, target, _ = self.jobs[number]
+                self._done(number, self.fill(graph, target, full[0], self.count, lambda _: ()))
+                continue
+            owners = [
+                name for folder in sorted(sizes, key=lambda f: -sizes[f]) for name in nodes if _owns(name, folder)
+            ]
+            (own[owners[0]] if owners else free).append(number)
+        busy = [name for name in nodes if own[name] or free]
+        threads = [threading.Thread(target=self._work, args=(n, nodes[n], own[n], free), daemon=True) for n in busy]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        for error in self.errors:
+            raise error
+
+    def _begun(self, job: Job) -> dict[Path, int]:
+        """How many records of a task each of the cluster's folders holds."""
+        paths = (folder / log_name(job.graph, job.target) for folder in sorted(self.root.glob("measure_records/*@*")))
+        return {path.parent: sum(1 for _ in read_log(path, skip=lambda _: None)) for path in paths if path.is_file()}
+
+    def _work(self, name: str, node: dict[str, Any], own: deque[int], free: deque[int]) -> None:
+        try:
+            with self.cluster.alone_on(node, _Timer(self.runner)) as call:
+                if name not in self.machines:
+                    jobs, hardware = self.planner(call("host"))
+                    folder = self.claims.enter_context(machine_folder(self.root, hardware, name))
+                    self.machines[name] = _Machine(hardware, jobs, folder)
+                hardware, jobs, folder = self.machines[name]
+
+                def runner(schedules: Sequence[Schedule]) -> Iterator[Measurement]:
+                    call("begin", schedules, hardware)
+                    while (measurement := call("measure")) and not self.stopped:
+                        yield measurement
+
+                while not self.stopped and (number := _taken(own, free)) is not None:
+                    self._done(number, self.fill(jobs[number].graph, jobs[number].target, folder, self.count, runner))
+                    self.losses[name] = 0
+        except WorkerLostError:
+            self.losses[name] = self.losses.get(name, 0) + 1
+            log.warning(
+                f"{name}: its worker was lost. The task goes on there if it can, or else starts afresh elsewhere."
+            )
+        except BaseException as error:
+            self.errors.append(error)
+            self.stopped = True
+
+    def _done(self, number: int, result: Collected) -> None:
+        self.results[number] = result
+        done, where = len(self.results), result.log.parent.name
+        log.info(f"[{done}/{len(self.jobs)}] {result.key}: {result.records} records, {result.added} new, on {where}")
+
+
+def _owns(name: str, folder: Path) -> bool:
+    return folder.name.endswith(host_suffix(name))
+
+
+def _taken(*queues: deque[int]) -> int | None:
+    for queue in queues:
+        with suppress(IndexError):
+            return queue.popleft()
+    return None

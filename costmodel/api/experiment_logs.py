@@ -1,0 +1,78 @@
+"""The logs that an experiment's config names."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from costmodel.api.paths import find_logs, is_dataset, listed
+from costmodel.config import shipped
+from costmodel.errors import CostModelError, log
+from costmodel.files import PathLike
+from costmodel.hardware import Hardware, load_hardware
+from costmodel.training.experiments.cache import digest
+from costmodel.training.experiments.jobs import Logs
+from costmodel.training.experiments.settings import Data, beside
+from costmodel.training.featurizing import Origin
+from costmodel.training.store import Stamp, Store
+
+
+class ExperimentLogs:
+    """Finds each data set's files when they are first asked for, and takes their digests."""
+
+    def __init__(self, config: Path, sets: dict[str, Data], root: Path, workloads: list[PathLike]) -> None:
+        self.config, self.sets, self.root, self.workloads = config, sets, root, workloads
+        self.described: dict[str, dict[str, Any]] = {}
+        self.sources: dict[str, tuple[list[str], dict[str, Any]]] = {}
+        self._found: dict[tuple[str, str], Logs] = {}
+
+    def find(self, name: str, side: str) -> Logs:
+        """The digest covers all that the features and the grouping into tasks depend on, but not where the files
+        lie."""
+        if (name, side) not in self._found:
+            try:
+                self._found[name, side] = self._find(name, side)
+            except CostModelError as error:
+                hint = f"Its paths start at {self.root}; --data changes that."
+                raise CostModelError(f"{self.config}: data set {name!r}: {error} {hint}") from error
+        return self._found[name, side]
+
+    def _find(self, name: str, side: str) -> Logs:
+        data = self.sets[name]
+        named, lists, tasks = (
+            [self.root / each for each in listed(getattr(data, key))] for key in (side, f"{side}_list", "tasks")
+        )
+        paths = find_logs(named, lists)
+        if side == "test":
+            trained = {Path(path).resolve() for path in self.sources[self.find(name, "train").digest][0]}
+            if both := sum(Path(path).resolve() in trained for path in paths):
+                log.warning(f"Data set {name!r} tests on {both} logs that it also trains on.")
+        hardware = load_hardware(beside(data.hardware, self.root, "hardware")) if data.hardware else None
+        stores = [Store(Path(path).absolute().parent) for path in paths if is_dataset(path)]
+        if stores and len(stores) < len(paths):
+            raise CostModelError(f"`{side}` names both logs and featurised data sets. Give one kind.")
+        if stores:
+            for store in stores:
+                store.check(hardware, strict=False)
+            entries = [(store, store.entry(number)) for store in stores for number in store.numbers()]
+            files = [store.located(entry) for store, entry in entries]
+            hashes = [entry.stamp.sha256 for _, entry in entries]
+            about: Any = [(entry.workloads, [shard.hardware for shard in entry.shards]) for _, entry in entries]
+        else:
+            files, hashes = paths, [Stamp.of(str(path)).sha256 for path in (*paths, *tasks, *self.workloads)]
+            about = hardware or _machines(paths)
+        folders = [Path(path).absolute().parent for path in files]
+        numbers = {folder: n for n, folder in enumerate(dict.fromkeys(folders))}
+        content = hashlib.sha256(bytes.fromhex("".join(hashes))).hexdigest()  # of the files' own digests, in order
+        key = digest(content, [(each.name, numbers[each]) for each in folders], about, data.same_machine)
+        self.described.setdefault(name, {})[side] = {"files": len(files), "sha256": content}
+        self.sources[key] = paths, {"tasks": tasks, "workloads": self.workloads, "hardware": hardware}
+        return Logs(key, data.same_machine, tuple(store.folder for store in stores))
+
+
+def _machines(paths: Iterable[str]) -> list[Hardware]:
+    """Every description that these logs' features can depend on."""
+    origins = {Origin.of(path, None) for path in {Path(path).parent: path for path in paths}.values()}
+    names, known = sorted({each.folder.lower() for each in origins if not each.hardware}), shipped("hardware")
+    found = [each.hardware for each in sorted(origins, key=repr) if each.hardware]
+    return found + [load_hardware(each) for each in (names if set(names) <= set(known) else known)]

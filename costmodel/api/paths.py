@@ -1,0 +1,74 @@
+"""From the paths that a user names to the files that they stand for."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from costmodel import files
+from costmodel.errors import CostModelError
+from costmodel.files import PathLike
+
+Paths = PathLike | Iterable[PathLike] | None
+_LOG_SUFFIXES = (".json", ".log", ".jsonl")
+_TVM_WORKLOADS, _TVM_RECORDS = "database_workload.json", "database_tuning_record.json"
+
+
+def listed(items: Any) -> list[Any]:
+    """None, one thing or several, as a list."""
+    if items is None:
+        return []
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str | os.PathLike) else [items]
+
+
+def find_logs(logs: Paths, lists: Paths = None) -> list[str]:
+    """Each log once, in the order given. A folder gives, at any depth, its files that are named like logs.
+
+    A data set stands as its description's path, and a MetaSchedule work folder as that of its records.
+    """
+    found: dict[Path, str] = {}
+    for path in [*map(Path, listed(logs)), *(path for each in listed(lists) for path in _read_list(Path(each)))]:
+        if not path.exists():
+            raise CostModelError(f"{path}: no such file or folder. Check the path.")
+        path = path / files.DATASET if (path / files.DATASET).is_file() else path
+        inside = sorted(each for each in path.rglob("*") if _is_log(each, path)) if path.is_dir() else [path]
+        if not inside:
+            raise CostModelError(
+                f"{path}: holds no .json or .log files, plain or compressed. Give a folder of Ansor logs."
+            )
+        for each in inside:
+            each = each.with_name(_TVM_RECORDS) if each.name == _TVM_WORKLOADS else each
+            found.setdefault(each.resolve(), str(each))
+    if not found:
+        raise CostModelError("No logs were given. Name log files or folders, or a file that lists them with --list.")
+    return list(found.values())
+
+
+def is_dataset(path: PathLike) -> bool:
+    return Path(path).name == files.DATASET
+
+
+def is_work_folder(path: PathLike) -> bool:
+    return Path(path).name == _TVM_RECORDS
+
+
+def _is_log(path: Path, root: Path) -> bool:
+    name = path.name.lower().removesuffix(".gz").removesuffix(".xz")
+    hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
+    diary = path.parent.name == "logs" and (path.parent.parent / _TVM_WORKLOADS).exists()  # MetaSchedule's messages
+    return name.endswith(_LOG_SUFFIXES) and not hidden and not diary and not is_dataset(path) and path.is_file()
+
+
+def _read_list(path: Path) -> Iterator[Path]:
+    above = Path(os.path.normpath(path.parent / ".."))
+    for number, line in enumerate(files.read_text(path).split("\n"), 1):
+        if (name := line.strip()) and not name.startswith("#"):
+            places = [
+                folder / each for each in (name, name.strip('"').replace("\\", "/")) for folder in (path.parent, above)
+            ]
+            existing = next((place for place in places if os.path.exists(place)), None)
+            if existing is None:
+                raise CostModelError(
+                    f"{path}:{number}: {name[:200]} is in neither {path.parent} nor {above}. Correct the line."
+                )
+            yield existing

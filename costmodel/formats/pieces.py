@@ -1,0 +1,79 @@
+"""Logs in pieces of bounded size, lowered in worker processes while the main one compiles."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from costmodel.formats.batches import Lowered, Piece, lower_piece, runs_of
+from costmodel.formats.catalog import Definitions
+from costmodel.hardware import usable_cores
+from costmodel.workers import LocalPool, Pending, in_order
+
+R = TypeVar("R")
+
+_SMALL_BYTES = 150_000
+_AHEAD_BYTES = 256 << 20
+_COMPRESSION = 30
+
+
+class Stretch(NamedTuple):
+    """Consecutive lines of one log, in parts. A log has one stretch or more, of which one is the `last`."""
+
+    parts: list[Lowered]
+    last: bool
+
+
+def read_pieces(path: str, physics: bool, after: int = 0) -> Iterator[Piece]:
+    """Pieces that carry their lines, from the one after line number `after`."""
+    return (Piece(path, physics=physics, run=run) for run in runs_of(path, after))
+
+
+def lower_logs(paths: Sequence[str], definitions: Definitions, physics: bool = True) -> Iterator[Stretch]:
+    """The stretches of these logs, in order. Workers start at once and run a bounded way ahead of the caller.
+
+    They read each log's first stretch themselves. The rest of a long log is read here, since a compressed file cannot
+    be entered in the middle.
+    """
+    workers = _workers(paths)
+    pool, parts = LocalPool(workers) if workers else None, -(-workers // len(paths)) if workers else 1
+
+    def start(piece: Piece) -> Pending[Lowered]:
+        return pool.start(lower_piece, piece, definitions) if pool else partial(lower_piece, piece, definitions)
+
+    pieces = (Piece(path, part, parts, physics) for path in paths for part in range(parts))
+    firsts = in_order(start, pieces, 2 * workers + 1, lambda piece: max(_size(piece.path) / _AHEAD_BYTES, 1e-3))
+
+    def stretches() -> Iterator[Stretch]:
+        finished = False
+        try:
+            for path in paths:
+                first = [next(firsts) for _ in range(parts)]
+                yield from _log(first, partial(in_order, start, least=workers + 1), path, physics)
+            finished = True
+        finally:
+            if pool:
+                pool.close(finished)
+
+    return stretches()
+
+
+def _log(
+    first: list[Lowered], lower: Callable[[Iterator[Piece]], Iterator[Lowered]], path: str, physics: bool
+) -> Iterator[Stretch]:
+    after = first[0].continues_after
+    yield Stretch(first, not after)
+    for part in lower(read_pieces(path, physics, after)) if after else ():
+        yield Stretch([part], not part.continues_after)
+
+
+def _size(path: str) -> int:
+    """About how much text a log holds."""
+    return os.path.getsize(path) * (_COMPRESSION if Path(path).suffix in (".gz", ".xz") else 1)
+
+
+def _workers(paths: Sequence[str]) -> int:
+    """None for a little data, since a worker takes a third of a second to start."""
+    cores = usable_cores()
+    return 0 if sum(map(_size, paths)) < _SMALL_BYTES or cores < 2 else min(cores, 16)

@@ -1,0 +1,83 @@
+"""Work in other processes, with the results in order. Nothing here imports JAX."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from costmodel.errors import CostModelError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Pending = Callable[[], R]
+"""Waits for some work that has been started, and gives its result."""
+
+
+class LocalPool:
+    """Worker processes that leave Ctrl-C to their parent, and end when it does."""
+
+    def __init__(self, size: int) -> None:
+        import loky
+
+        # Forked workers start at once, but a process that has loaded JAX or runs threads cannot safely fork.
+        forks = sys.platform == "linux" and "jax" not in sys.modules and threading.active_count() == 1
+        context = multiprocessing.get_context("fork") if forks else None
+        self.size, self._broken = size, loky.BrokenProcessPool
+        self._pool = loky.ProcessPoolExecutor(size, context=context, initializer=_follow, initargs=(os.getpid(),))
+
+    def start(self, function: Callable[..., R], *arguments: Any) -> Pending[R]:
+        future = self._guarded(self._pool.submit, function, *arguments)
+        return lambda: self._guarded(future.result)
+
+    def close(self, finished: bool) -> None:
+        self._pool.shutdown(wait=False, kill_workers=not finished)
+
+    def _guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except self._broken as error:
+            raise CostModelError(
+                "A worker process was killed, most likely for lack of memory. Free some, and run the command again."
+            ) from error
+
+
+def _follow(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.name == "posix":
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def in_order(
+    start: Callable[[T], Pending[R]], items: Iterable[T], least: int, weigh: Callable[[T], float] = lambda _: 1.0
+) -> Iterator[R]:
+    """Each item's result. Work starts at once, and runs ahead by `least` items or by items that weigh 1 in all.
+
+    >>> list(in_order(lambda n: lambda: n * n, range(4), 2))
+    [0, 1, 4, 9]
+    """
+    rest, pending = iter(items), deque[tuple[float, Pending[R]]]()
+
+    def fill() -> None:
+        while len(pending) < least or sum(weight for weight, _ in pending) < 1:
+            if (item := next(rest, None)) is None:
+                return
+            pending.append((weigh(item), start(item)))
+
+    def results() -> Iterator[R]:
+        while pending:
+            yield pending.popleft()[1]()
+            fill()
+
+    fill()
+    return results()

@@ -1,0 +1,51 @@
+"""Telling the user what is wrong with their logs."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from costmodel.errors import CostModelError, log
+from costmodel.formats.batches import Problem
+from costmodel.training.featurizing import Featurized
+
+_SHOWN = 5
+
+
+def reported(stretches: Iterable[Featurized], strict: bool, sound: bool = False) -> Iterator[Featurized]:
+    """Pass stretches on, and warn of their problems.
+
+    With `strict` the first problem is an error. So is the worst one of the first faulty log if no record at all could
+    be lowered, unless `sound` says that there are others.
+    """
+    held: list[str] = []
+    first, generic = None, set()
+    for stretch in stretches:
+        path = stretch.data.files[0]
+        if stretch.problems and strict:
+            raise CostModelError(stretch.problems[0].text)
+        if not stretch.problems and not len(stretch.data):
+            empty = Problem(1, f"{path}: holds no records. Give an Ansor log, with one JSON record a line.", 0)
+            stretch = stretch._replace(problems=[empty])
+        first = first or max(stretch.problems, key=lambda problem: problem.records, default=None)
+        held += _described(path, list(stretch.problems))
+        sound = sound or stretch.lowered
+        if stretch.generic and (folder := os.path.dirname(os.path.abspath(path))) not in generic:
+            generic.add(folder)
+            held.append(
+                f"{folder}: nothing names the machine of these logs, so a generic one is assumed. Give --hardware."
+            )
+        while sound and held:
+            log.warning(held.pop(0))
+        yield stretch
+    if first and not sound:
+        raise CostModelError(first.text)
+
+
+def _described(path: str, problems: list[Problem]) -> list[str]:
+    lines = [
+        p.text + (f" ({p.records} records left out)" if p.records > 1 else " (left out)" * p.records)
+        for p in problems[:_SHOWN]
+    ]
+    rest = [problem for problem in problems[_SHOWN:] if problem.records]
+    places = ", ".join(str(problem.line) for problem in rest[:20]) + ", ..." * (len(rest) > 20)
+    lines += [f"{path}: {sum(p.records for p in rest)} more records left out, at lines {places}."] * bool(rest)
+    return lines + [problem.text for problem in problems[_SHOWN:] if not problem.records]

@@ -1,0 +1,119 @@
+"""A shard: some records with their features, as two `.npy` files that are written once and never changed."""
+
+import os
+import uuid
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from costmodel import files
+from costmodel.errors import CostModelError
+from costmodel.features.sets import Features
+from costmodel.hardware import Hardware
+from costmodel.training.dataset import RECORD, Dataset, TaskId
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_ROW, _RECORD = np.dtype("<f4"), RECORD.newbyteorder("<")
+_MAPPED = 64
+"""Shards that stay mapped, which bounds both the open files and the resident memory."""
+
+
+class DamagedError(CostModelError):
+    """A file of a data set cannot be read."""
+
+
+def damaged(path: Path, reason: object) -> DamagedError:
+    return DamagedError(
+        f"{path}: this part of the data set is missing or damaged ({str(reason)[:120]}). "
+        "Run the same `costmodel dataset` command again."
+    )
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """`tasks` are workload keys and targets, in the order that the records number them."""
+
+    name: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")]
+    records: _Count
+    rows: _Count
+    tasks: list[tuple[str, str]]
+    hardware: Hardware | None
+
+    @classmethod
+    def write(cls, folder: Path, data: Dataset) -> "Shard":
+        rows = np.asarray(data.rows[np.arange(len(data.rows))], _ROW)
+        tasks = [(task.key, task.target) for task in data.tasks]
+        shard = cls(uuid.uuid4().hex, len(data), len(rows), tasks, data.hardware)
+        for path, array in zip(shard.paths(folder), (rows, data.records.astype(_RECORD))):
+            with files.atomic(path) as file:
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+                file.write(array.tobytes())
+        return shard
+
+    def paths(self, folder: Path) -> tuple[Path, Path]:
+        return folder / f"{self.name}.rows.npy", folder / f"{self.name}.records.npy"
+
+    def read(self, folder: Path, log: str, stored: Features, wanted: Features) -> Dataset:
+        """Its records are read now, and its rows only as they are asked for. `wanted` must be among the `stored`."""
+        rows, path = self.paths(folder)
+        try:
+            records = np.array(_mapped(path, _RECORD, (self.records,), _offset(path, _RECORD, (self.records,))), RECORD)
+            start, stores, task = records["start"], records["stores"], records["task"]
+            inside = (start >= 0) & (stores >= 0) & (start <= self.rows - stores) & (records["file"] == 0)
+            if not (inside & (task >= 0) & (task < len(self.tasks))).all():
+                raise ValueError("a record points outside it")
+            path, shape = rows, (self.rows, len(_names(stored)))
+            lazy = _Rows(rows, shape, _offset(rows, _ROW, shape), _columns(stored, wanted))
+        except (OSError, ValueError) as error:
+            raise damaged(path, error) from error
+        return Dataset(wanted, lazy, records, [log], [TaskId(*task, "") for task in self.tasks], self.hardware)
+
+
+@lru_cache(maxsize=16)
+def _names(features: Features) -> list[str]:
+    return features.names
+
+
+@lru_cache(maxsize=16)
+def _columns(stored: Features, wanted: Features) -> np.ndarray | None:
+    place = {name: n for n, name in enumerate(stored.names)}
+    return None if stored.names == wanted.names else np.array([place[name] for name in wanted.names])
+
+
+def _offset(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> int:
+    """Where the numbers start, in a file that must hold just this array."""
+    with open(path, "rb") as file:
+        try:
+            np.lib.format.read_magic(file)
+            header = np.lib.format.read_array_header_1_0(file)
+        except Exception as error:  # NumPy's parser raises errors of many kinds
+            raise ValueError("its header cannot be read") from error
+        size = file.tell() + dtype.itemsize * int(np.prod(shape, dtype=object))
+        if header != (shape, False, dtype) or os.fstat(file.fileno()).st_size != size:
+            raise ValueError("it is not of the recorded size")
+        return file.tell()
+
+
+def _mapped(path: Path, dtype: np.dtype, shape: tuple[int, ...], offset: int) -> np.ndarray:
+    return np.asarray(np.memmap(os.fspath(path), dtype, "r", offset, shape)) if shape[0] else np.zeros(shape, dtype)
+
+
+_kept = lru_cache(maxsize=_MAPPED)(_mapped)
+
+
+class _Rows:
+    def __init__(self, path: Path, shape: tuple[int, int], offset: int, columns: np.ndarray | None) -> None:
+        self._array, self._columns = (path, _ROW, shape, offset), columns
+        self.shape = shape if columns is None else (shape[0], len(columns))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        try:
+            found = _kept(*self._array)[rows]
+        except (OSError, ValueError) as error:
+            raise damaged(self._array[0], "it went while it was in use") from error
+        return found if self._columns is None else found.take(self._columns, axis=1)
