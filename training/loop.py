@@ -86,7 +86,8 @@ class _Run:
         decay = settings.weight_decay * min(1.0, (_FEW_RECORDS / records) ** 0.25)
         self.settings = msgspec.structs.replace(settings, weight_decay=decay, tasks=tasks)
         steps = round(settings.epochs * records / (tasks * settings.records))
-        self.steps = min(max(steps, settings.min_steps), settings.max_steps)
+        least = settings.fine_tune_steps if init and settings.fine_tune_steps is not None else settings.min_steps
+        self.steps = min(max(steps, least), settings.max_steps)
         self.position = Position()
         self.arrays: dict[str, dict[str, Any]] = {}
         self._losses: list[Any] = []

@@ -45,6 +45,8 @@ class Training(Config, frozen=True, kw_only=True):
     """A check counts as worse only if its pairwise accuracy is this far below the best: validation is noisy."""
     fine_tune_rate: Annotated[float, msgspec.Meta(gt=0)] = 0.3
     """Multiplies the learning rate when training starts from a model."""
+    fine_tune_steps: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    """Then replaces `min_steps`: a few records are soon overfitted."""
 
 
 class Recipe(Config, frozen=True, kw_only=True):
