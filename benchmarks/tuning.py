@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--search", help="the tuner's method, if not its default")
     parser.add_argument("--warm", action="store_true", help="let our tuner use its cache of XLA compilations")
     parser.add_argument("--evaluations", type=int, help="by default, those of one round of tuning")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=10)
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(peer.WORKLOADS):
         parser.error(f"no workload {unknown.pop()!r}")

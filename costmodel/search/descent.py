@@ -1,8 +1,8 @@
 """The jitted part of the gradient search: many starts of one sketch climb the score together, in log-tile space.
 
-Divisibility is a constraint on the step. Each start is given a line through the lattice of valid tilings, and steps
-along it the way that its gradient rises, so every point that is scored is a real schedule. Broken limits are a penalty,
-whose gradient leads back inside. After each step the best points so far become the starts.
+Divisibility is a constraint on the step. Each start is offered a few lines through the lattice of valid tilings, and
+takes the one along which its gradient rises most, so every point that is scored is a real schedule. A start moves only
+if that gains. Broken limits are a penalty, whose gradient leads back inside.
 """
 
 from collections.abc import Callable
@@ -20,8 +20,12 @@ from costmodel.model.model import Design, Weights
 from costmodel.schedule.tables import Tables
 from costmodel.search.lattice import Lattice
 
-STARTS, STEPS, MOVES, REMEMBERED = 32, 3, 2, 512
+STARTS, STEPS, MOVES, REMEMBERED = 32, 4, 8, 512
 _PENALTY = 100.0
+_STEEPEST = 0.5
+"""A steeper slope, in score for each doubling of a tile, is mostly the side of a cliff, and does not last a whole
+step."""
+_LUCK = 0.15
 
 
 class Planes(NamedTuple):
@@ -55,24 +59,32 @@ def assess(
     return Assessed(scores.mean(0), nests.valid, columns), nests.margins
 
 
-class Plan(NamedTuple):
-    """Where a descent starts, and all of its random numbers."""
+class Steps(NamedTuple):
+    """A descent's random numbers. Near a peak the moves that gain are the flat ones, so `caution` rises over a
+    search."""
 
+    ranks: Any  # [step, N] which start each row steps from, counted from the best
+    moves: Any  # [step, N, move, K]
+    luck: Any  # [step, N, move] standard normal
+    caution: Any
+
+
+class Plan(NamedTuple):
     knobs: Float[Array, "N K"]
     places: Float[Array, "N K"]
     starts: Int[Array, ""]  # the rows that are not padding
-    steps: Int[Array, ""]
-    moves: Float[Array, "step N move K"]
-    ranks: Int[Array, "step N"]  # which of the best points so far each row steps from
+    length: Int[Array, ""]  # the steps, with the scoring of the starts as the first
+    steps: Steps
     visited: Int[Array, " V"]  # fingerprints of points to avoid
 
 
 class _Front(NamedTuple):
-    """The best points so far, best first."""
+    """Where each start has got to."""
 
     value: Float[Array, " N"]
     places: Float[Array, "N K"]
     slope: Float[Array, "N K"]
+    outside: Bool[Array, " N"]
 
 
 def fingerprint(knobs: Any) -> Any:
@@ -84,7 +96,7 @@ def fingerprint(knobs: Any) -> Any:
 def descend(
     design: Design, weights: Weights, machine: Machine, tables: Tables, lattice: Lattice, planes: Planes, plan: Plan
 ) -> tuple[Trail, Float[Array, "column S N"]]:
-    """Score the starts, then take `steps - 1` steps. Returns the trail, and the features of its last points."""
+    """Score the starts, then take `length - 1` steps. Returns the trail, and the features of its last points."""
 
     def merit(knobs: Array) -> tuple[Array, tuple[Array, Assessed]]:
         assessed, margins = assess(design, weights, machine, tables, knobs)
@@ -93,8 +105,9 @@ def descend(
 
     def step(number: Array, state: tuple[_Front, Trail, Array, Array]) -> tuple[_Front, Trail, Array, Array]:
         front, trail, visited, _ = state
-        ranks = plan.ranks[number] % (front.value > -jnp.inf).sum().clip(1)
-        knobs, places = _steepest(lattice, front.places[ranks], front.slope[ranks], plan.moves[number], visited)
+        row, steps = jnp.arange(STARTS), Steps._make([*(each[number] for each in plan.steps[:3]), plan.steps.caution])
+        owner = jnp.where(number, jnp.argsort(-front.value)[steps.ranks], row)
+        knobs, places = _steepest(lattice, _Front(*(each[owner] for each in front)), steps, visited)
         knobs, places = jnp.where(number, knobs, plan.knobs), jnp.where(number, places, plan.places)
         gradient, (value, assessed) = jax.grad(merit, has_aux=True)(knobs)
         margins = planes.offset + (planes.slope * places[:, None]).sum(2)
@@ -102,28 +115,34 @@ def descend(
         slope = gradient * jnp.maximum(knobs, 1) * np.log(2).item()
         slope += _PENALTY * jnp.where(margins[..., None] < 0, planes.slope, 0).sum(1)
 
-        row = jnp.arange(STARTS)
-        earlier = (value[:, None] == front.value).any(1) | ((value[:, None] == value) & (row[:, None] > row)).any(1)
-        value = jnp.where(earlier | ((number == 0) & (row >= plan.starts)), -jnp.inf, value)
-        both = [jnp.concatenate(pair) for pair in zip(front, (value, places, slope))]
-        best = jax.lax.top_k(both[0], STARTS)[1]
+        reached = _Front(value, places, slope, value < assessed.score)
+        own = jnp.where((owner == row[:, None]) & (row < plan.starts)[:, None], value, -jnp.inf)
+        best, gains = own.argmax(1), own.max(1) >= front.value - 1e-6
+        moved = (jnp.where(gains, new[best].T, old.T).T for new, old in zip(reached[1:], front[1:]))
+        front = _Front(jnp.maximum(own.max(1), front.value), *moved)
         trail = Trail(*(each.at[number].set(new) for each, new in zip(trail, (knobs, *assessed[:2]))))
         visited = jax.lax.dynamic_update_slice(visited, fingerprint(knobs), (number * STARTS,))
-        return _Front(*(each[best] for each in both)), trail, visited, assessed.columns
+        return front, trail, visited, assessed.columns
 
     zeros = jnp.zeros((STEPS, *plan.knobs.shape), plan.knobs.dtype)
-    front = _Front(zeros[0, :, 0] - jnp.inf, plan.places, zeros[0])
+    front = _Front(zeros[0, :, 0] - jnp.inf, plan.places, zeros[0], jnp.zeros(STARTS, bool))
     trail = Trail(zeros, zeros[..., 0], jnp.zeros(zeros.shape[:2], bool))
     visited = jnp.pad(plan.visited, (STEPS * STARTS, 0), constant_values=-1)
     columns = jnp.zeros((len(design.features.names), tables.extent.shape[1], STARTS), zeros.dtype)
-    return jax.lax.fori_loop(0, plan.steps, step, (front, trail, visited, columns))[1::2]
+    return jax.lax.fori_loop(0, plan.length, step, (front, trail, visited, columns))[1::2]
 
 
-def _steepest(lattice: Lattice, places: Array, slope: Array, moves: Array, visited: Array) -> tuple[Array, Array]:
-    """Of each row's moves, once rounded, the one along which the score rises fastest and that leads somewhere new."""
+def _steepest(lattice: Lattice, front: _Front, steps: Steps, visited: Array) -> tuple[Array, Array]:
+    """Of each row's moves, once rounded, the one that its slope promises most of and that leads somewhere new."""
+    places, slope = front.places, front.slope[:, None]
+    straight = front.outside[:, None, None] & (jnp.arange(MOVES) == 0)[:, None]  # back inside the limits
+    moves = jnp.where(straight, slope / (jnp.abs(slope).max(2, keepdims=True) + 1e-9), steps.moves)
     knobs, ends = lattice.nearest((places[:, None] + moves).reshape(-1, places.shape[1]), jnp)
-    change = ends.reshape(moves.shape) - places[:, None]
-    rise = (change * slope[:, None]).sum(2) * jax.lax.rsqrt((change**2).sum(2) + 1e-6)
+    change = ends.reshape(steps.moves.shape) - places[:, None]
+    change *= jax.lax.rsqrt((change**2).sum(2, keepdims=True) + 1e-6)
+    rise = (change * slope.clip(-_STEEPEST, _STEEPEST) - steps.caution * jnp.abs(change * slope)).sum(2)
+    rise += steps.luck * jnp.minimum(rise.std(1, keepdims=True), _LUCK)
+    rise = jnp.where(front.outside[:, None], (change * slope).sum(2), rise)
     prints, row = fingerprint(knobs).reshape(rise.shape), jnp.arange(len(places))
     rise = jnp.where((prints[..., None] == visited).any(2), -jnp.inf, rise)
     for _ in range(2):  # rows that step from one point would often take one step, so later rows give way

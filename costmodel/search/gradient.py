@@ -1,64 +1,72 @@
-"""Gradient search: rounds of descent over the knobs, with the discrete choices searched in between."""
+"""Gradient search: rounds of descent over the knobs, with the discrete choices searched in between.
+
+The score has a peak for each good register tile, and no slope leads from one to another. So each start is the best
+schedule of its own register tile, and their number falls from round to round.
+"""
 
 import itertools
 
 import numpy as np
 
 from costmodel.schedule.sketch import Sketch
-from costmodel.search.descent import STARTS, STEPS
+from costmodel.search.descent import MOVES, STARTS, STEPS, Steps
 from costmodel.search.evolution import random_search
 from costmodel.search.knobs import Knobs, domain_of
-from costmodel.search.pool import Candidate, Pool
+from costmodel.search.pool import Pool
 
-_FRONT, _FRESH_SAMPLE, _NEIGHBOURS, _PATIENCE = 4, 16, 10, 3
-_FURTHER_SPLITS = (0.5, 0.15)
+_FIRST_STARTS, _LAST_STARTS, _FRESH, _PATIENCE = 20, 2, 16, 8
+_VARIED, _CHANGES = 3, 24
+_LENGTHS = (1, 1, 1, 1.6, 2, 2.8, 4, 6)
+_FURTHER_SPLITS = (0.4, 0.1)
 """The chances that a move changes a second split, and a third."""
+_LAST_CAUTION = 0.6
 
 
 def gradient_search(pool: Pool) -> None:
-    """Climb from the best of a random sample; then, while the budget lasts, from fresh samples."""
-    random_search(pool, 1 / 8)
-    front, idle = pool.best(_FRONT), 0
-    while pool.left > 0 and idle < 8:
-        before = pool.size
-        _climb(pool, front)
-        sketch = pool.space.build(rng=pool.rng)
-        if pool.rng.random() < 0.5 and (best := pool.best(1)):
-            sketch = best[0].schedule.sketch
-        front = _leaders(pool.rate(sketch, pool.sample(sketch, _FRESH_SAMPLE)))
-        idle = 0 if pool.size > before else idle + 1
+    """Climb from the best of a random sample. A round that finds little that is new is followed by a fresh sample."""
+    random_search(pool, 3 / 32)
+    idle, stuck = 0, False
+    while pool.left > 0 and idle < _PATIENCE:
+        before, progress = pool.size, pool.spent / pool.budget
+        leaders = pool.leaders(round(_FIRST_STARTS * (_LAST_STARTS / _FIRST_STARTS) ** progress))
+        if leaders and not stuck:
+            sketch = leaders[0].schedule.sketch
+            starts = pool.carried([each.schedule for each in leaders], sketch)
+        else:
+            sketch = pool.space.build(rng=pool.rng)
+            starts = pool.sample(sketch, _FRESH)
+        _descend(pool, sketch, np.unique(starts, axis=0), _LAST_CAUTION * progress)
+        _vary(pool)
+        idle, stuck = 0 if pool.size > before else idle + 1, not stuck and pool.size - before < STARTS
 
 
-def _climb(pool: Pool, front: list[Candidate]) -> None:
-    """Descend over the knobs, then try the best knobs in the neighbouring sketches, until neither gains any more."""
-    idle = 0
-    while front and pool.left > 0 and idle < _PATIENCE:
-        reached, sketch = front[0].score, front[0].schedule.sketch
-        starts = np.unique(pool.carried([each.schedule for each in front], sketch), axis=0)
-        front = _leaders(front + _descend(pool, sketch, starts))
-        near = pool.space.changes(sketch)
-        for n in pool.rng.permutation(len(near))[:_NEIGHBOURS]:
-            leader = front[0].schedule
-            other = pool.space.changed(leader.sketch, near[n])
-            front = _leaders(front + pool.rate(other, pool.carried([leader], other)))
-        idle = idle + 1 if front[0].score <= reached else 0
+def _vary(pool: Pool) -> None:
+    """Try the leaders' knobs with each discrete choice changed in turn, and keep any change that gains."""
+    end = min(pool.spent + _CHANGES, pool.budget)
+    for leader in pool.leaders(_VARIED):
+        changes = pool.space.changes(leader.schedule.sketch)
+        for n in pool.rng.permutation(len(changes)):
+            if pool.spent >= end:
+                return
+            other = pool.space.changed(leader.schedule.sketch, changes[n])
+            leader = max([leader, *pool.rate(other, pool.carried([leader.schedule], other))], key=lambda c: c.score)
 
 
-def _leaders(candidates: list[Candidate]) -> list[Candidate]:
-    distinct = {each.score: each for each in reversed(candidates)}
-    return [distinct[score] for score in sorted(distinct, reverse=True)[:_FRONT]]
-
-
-def _descend(pool: Pool, sketch: Sketch, starts: Knobs) -> list[Candidate]:
-    steps, known = min(STEPS - 1, (pool.left - len(starts)) // STARTS), pool.scores[sketch]
-    if steps < 1 or not _pairs(sketch):
-        return []
-    odds = 1 / np.arange(2, STARTS + 2) ** 2
-    ranks = pool.rng.choice(STARTS, (steps, STARTS), p=odds / odds.sum())
-    lines = _lines(sketch, steps * STARTS, pool.rng).reshape(steps, STARTS, 1, -1)
-    moves = np.concatenate([lines, -lines], axis=2)
-    avoid = np.array(sorted(known, key=known.__getitem__, reverse=True), np.int64)
-    return pool.note(sketch, *pool.objective.descend(sketch, starts, moves, ranks, avoid))
+def _descend(pool: Pool, sketch: Sketch, starts: Knobs, caution: float) -> None:
+    if len(starts) >= pool.left or not (len(starts) and _pairs(sketch) and pool.objective.admits(sketch)):
+        pool.rate(sketch, starts)
+        return
+    shape, known = (min(STEPS - 1, -(-(pool.left - len(starts)) // STARTS)), STARTS), pool.scores.get(sketch, {})
+    odds = 1 / np.arange(3, len(starts) + 3)
+    steps = Steps(
+        ranks=pool.rng.choice(len(starts), shape, p=odds / odds.sum()),
+        moves=_lines(sketch, shape[0] * STARTS * MOVES, pool.rng).reshape(*shape, MOVES, -1),
+        luck=pool.rng.normal(size=(*shape, MOVES)),
+        caution=caution,
+    )
+    avoid = np.array(sorted(known, key=known.__getitem__, reverse=True), np.int64).reshape(-1, starts.shape[1])
+    knobs, scores = pool.objective.descend(sketch, starts, steps, avoid)
+    pool.note(sketch, knobs[: pool.left], scores[: pool.left])  # the last step's other rows are only padding
 
 
 def _pairs(sketch: Sketch) -> list[tuple[int, int]]:
@@ -68,11 +76,11 @@ def _pairs(sketch: Sketch) -> list[tuple[int, int]]:
 
 
 def _lines(sketch: Sketch, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Random lines along the lattice. Searching one at a time keeps the starts from all stepping over one cliff."""
+    """Random lines along the lattice. Offering each start a few keeps them from all stepping over one cliff."""
     size, pairs = len(sketch.knobs), np.array(_pairs(sketch))
     moves, rows = np.zeros((count, size + 1)), np.arange(count)
     for share in (1, *_FURTHER_SPLITS):
-        lengths = rng.choice([1, 1, 1, 1.6, 2, 2.8], count) * (rng.random(count) < share)
+        lengths = rng.choice(_LENGTHS, count) * (rng.random(count) < share)
         growing, shrinking = pairs[rng.integers(len(pairs), size=count)].T
         moves[rows, growing] += lengths
         moves[rows, shrinking] -= lengths

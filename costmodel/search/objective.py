@@ -23,6 +23,7 @@ from costmodel.search.descent import (
     Assessed,
     Plan,
     Planes,
+    Steps,
     assess,
     compiled,
     descend,
@@ -85,20 +86,20 @@ class Objective:
         scores = np.concatenate([np.where(part.valid, part.score, -np.inf) for part in parts])[: len(knobs)]
         return np.where(self.margins(sketch).hold(knobs), scores, -np.inf)
 
-    def descend(
-        self, sketch: Sketch, starts: Knobs, moves: np.ndarray, ranks: np.ndarray, known: Knobs
-    ) -> tuple[Knobs, np.ndarray]:
-        """The starts and each row that a descent visits, with their scores. See `Plan`; `known` rows are avoided."""
-        places, margins = domain_of(sketch).places(starts), self.margins(sketch)
-        plan = self._plan(starts)._replace(
+    def descend(self, sketch: Sketch, starts: Knobs, steps: Steps, known: Knobs) -> tuple[Knobs, np.ndarray]:
+        """The starts and each row that a descent visits, with their scores. `known` rows are avoided."""
+        places, margins, plan = domain_of(sketch).places(starts), self.margins(sketch), self._plan(starts)
+        padded = (
+            np.roll(_filled(ours, blank.shape), 1, 0).astype(blank.dtype) for ours, blank in zip(steps[:3], plan.steps)
+        )
+        plan = plan._replace(
             places=_filled(places, (STARTS, self.width)),
-            steps=np.int32(1 + len(moves)),
-            moves=np.roll(_filled(moves, (STEPS, STARTS, MOVES, self.width)), 1, 0),
-            ranks=np.roll(_filled(ranks, (STEPS, STARTS)), 1, 0).astype(np.int32),
+            length=np.int32(1 + len(steps.ranks)),
+            steps=Steps._make([*padded, np.float32(steps.caution)]),
             visited=np.resize(fingerprint(np.r_[starts, known]), REMEMBERED),
         )
         trail, _ = self._run(sketch, margins.planes(starts[0], places[0]), plan)
-        real = np.r_[: len(starts), STARTS : STARTS * (1 + len(moves))]
+        real = np.r_[: len(starts), STARTS : STARTS * plan.length]
         found, scores, valid = (np.concatenate(np.asarray(array))[real] for array in trail)
         knobs = found[:, : starts.shape[1]].astype(np.int64)
         return knobs, np.where(valid & margins.hold(knobs), scores, -np.inf)
@@ -132,7 +133,8 @@ class Objective:
         """Score these rows, and take no step."""
         rows, ranks = _filled(knobs, (STARTS, self.width), 1), np.zeros((STEPS, STARTS), np.int32)
         moves = np.zeros((STEPS, STARTS, MOVES, self.width), np.float32)
-        return Plan._make([rows, rows, np.int32(len(knobs)), np.int32(1), moves, ranks, np.zeros(REMEMBERED, np.int32)])
+        steps = Steps(ranks, moves, moves[..., 0], np.float32(0))
+        return Plan._make([rows, rows, np.int32(len(knobs)), np.int32(1), steps, np.zeros(REMEMBERED, np.int32)])
 
     def _run(self, sketch: Sketch, planes: tuple[np.ndarray, np.ndarray], plan: Plan) -> Any:
         shape = (_up(len(self.margins(sketch).names), 16), self.width)

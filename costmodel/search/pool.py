@@ -11,12 +11,21 @@ from costmodel.search.knobs import Knobs, NoValidScheduleError, domain_of, sampl
 from costmodel.search.objective import Objective
 from costmodel.search.space import Space
 
+_RANKED = 400
+
 
 class Candidate(NamedTuple):
     """A valid schedule and its score; higher is faster."""
 
     score: float
     schedule: Schedule
+
+
+def register_tile(schedule: Schedule) -> tuple[int, ...]:
+    """Each axis's innermost tile. Schedules that share it behave much alike."""
+    groups = [group for group in domain_of(schedule.sketch).groups if not group.depths]
+    tiled = [group for group in groups if len(group.columns) > 1] or groups
+    return tuple(schedule.knobs[group.columns[0]] for group in tiled)
 
 
 class Pool:
@@ -78,6 +87,13 @@ class Pool:
             if score > -np.inf
         }
         return [Candidate(score, Schedule(*distinct[score])) for score in heapq.nlargest(count, distinct)]
+
+    def leaders(self, count: int) -> list[Candidate]:
+        """The best schedule of each register tile, best first."""
+        found: dict[tuple[int, ...], Candidate] = {}
+        for candidate in self.best(_RANKED):
+            found.setdefault(register_tile(candidate.schedule), candidate)
+        return list(found.values())[:count]
 
     def carried(self, schedules: Sequence[Schedule], sketch: Sketch) -> Knobs:
         """Other sketches' knobs as this one's. They are matched by name, and any others are drawn at random."""

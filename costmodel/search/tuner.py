@@ -13,10 +13,10 @@ from costmodel.measure import Runner
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.evolution import mutated
 from costmodel.search.journal import Journal
-from costmodel.search.knobs import NoValidScheduleError, domain_of
+from costmodel.search.knobs import NoValidScheduleError
 from costmodel.search.methods import Method
 from costmodel.search.objective import Objective
-from costmodel.search.pool import Candidate, Pool
+from costmodel.search.pool import Candidate, Pool, register_tile
 from costmodel.search.space import Space
 
 BATCH = 16
@@ -158,7 +158,7 @@ class Tuner:
             for score, schedule in candidates:
                 if len(chosen) >= end:
                     break
-                kind = _kind(schedule)
+                kind = len(schedule.sketch.steps), *register_tile(schedule)
                 if score not in taken and kinds[kind] < alike and (schedule.sketch.target, schedule.steps) not in steps:
                     chosen.append(schedule)
                     taken.add(score)
@@ -168,10 +168,3 @@ class Tuner:
 
 def _work(task: Progress) -> float:
     return task.weight * task.space.graph.flops
-
-
-def _kind(schedule: Schedule) -> tuple[int, ...]:
-    """What schedules that behave much alike share: the number of steps, and each axis's innermost tile."""
-    groups = [group for group in domain_of(schedule.sketch).groups if not group.depths]
-    tiled = [group for group in groups if len(group.columns) > 1] or groups
-    return len(schedule.sketch.steps), *(schedule.knobs[group.columns[0]] for group in tiled)
