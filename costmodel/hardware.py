@@ -2,7 +2,8 @@
 
 import os
 import re
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -115,6 +116,22 @@ def known_hardware(target: Target, folder: str = "") -> Hardware | None:
         if name in known and (found := load_hardware(name)).kind == ("gpu" if target.gpu else "cpu"):
             return found
     return None
+
+
+class Origin(NamedTuple):
+    """Where a log was measured: its folder's name, and the machine's description if the user or `collect` gave one."""
+
+    folder: str
+    hardware: Hardware | None
+
+    @classmethod
+    def of(cls, path: PathLike, given: "PathLike | Hardware | None") -> "Origin":
+        folder = Path(os.path.abspath(path)).parent
+        beside = folder.parent.parent / "hardware" / f"{folder.name}.toml"
+        return cls(folder.name, load_hardware(given or beside) if given or beside.is_file() else None)
+
+    def machine(self, target: Target) -> Hardware | None:
+        return self.hardware or known_hardware(target, self.folder)
 
 
 def generic_hardware(target: Target) -> Hardware:

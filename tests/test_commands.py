@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -131,6 +132,24 @@ def test_a_name_from_a_file_cannot_reach_the_terminal_as_a_code(command, log, tm
         log.read_text().splitlines()[0].replace('[\\"', '[\\"\\u001b[2J[bold]', 1)
     )
     assert "\\x1b[2J[bold]" in command("show", path).stdout
+
+
+def test_stray_files_and_a_name_that_is_not_utf8_do_not_stop_a_folder(command, model, log, tasks, tmp_path):
+    shutil.copy(log, ours := tmp_path / os.fsdecode(b"caf\xe9 [1].json"))
+    strays = {"._a.json": "\0\5", "notes.txt": "hello", "settings.json": '{\n "a": 1\n}', "z.log": "x" * (2 << 20)}
+    for name, text in strays.items():
+        (tmp_path / name).write_text(text)
+    done = command("rank", model, tmp_path, "--tasks", tasks, "--json")
+    assert [json.loads(line)["file"] for line in done.stdout.splitlines()] == [str(ours)] * 96
+    assert set(re.findall(r"/([\w.]+):1", done.stderr)) == {"settings.json", "z.log"}
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_results_that_cannot_be_written_get_a_message(log):
+    with open("/dev/full", "w") as full:
+        words = [sys.executable, "-m", "costmodel", "show", log, "--json"]
+        done = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.startswith("error: the output: No space")) == (2, True)
 
 
 def test_the_public_logs_are_ranked_with_workloads_in_our_language(shared, model):

@@ -137,6 +137,17 @@ def test_a_pickle_that_names_anything_else_is_refused_and_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_few_bytes_cannot_make_reading_a_task_file_endless(tmp_path):
+    doubled, deep = b"K\x01" + b"2\x86" * 200, b"K\x01" + b"\x85" * 10**6
+    for key in (doubled, deep):
+        (path := tmp_path / "tasks.pkl").write_bytes(b"\x80\x04}" + key + b"Ns.")  # as the key of a dict
+        with pytest.raises(CostModelError, match="tuples nested"):
+            cm.read_tasks(path)
+    nodes = [{"type_key": "Array", "data": [n + 1, n + 1] * (n < 99)} for n in range(100)]
+    with pytest.raises(CostModelError, match="array of arrays"):
+        node_graph.read_string(json.dumps({"root": 1, "nodes": nodes}))
+
+
 def test_mutated_task_files_and_node_graphs_load_or_get_a_message(recorded, tmp_path):
     chance, data, outcomes = random.Random(0), recorded[0].read_bytes(), set()
     for _ in range(60):
@@ -148,7 +159,7 @@ def test_mutated_task_files_and_node_graphs_load_or_get_a_message(recorded, tmp_
             outcomes.add(False)
     assert False in outcomes
     for task in cm.read_tasks(recorded[0]) * 30:
-        document = json.loads(task._tensors)
+        document = json.loads(task.tensors)
         attrs = chance.choice([node["attrs"] for node in document["nodes"] if "attrs" in node])
         attrs[chance.choice(list(attrs))] = str(chance.randrange(-1, len(document["nodes"]) + 1))
         with contextlib.suppress(CostModelError):

@@ -119,6 +119,19 @@ def test_a_damaged_or_newer_model_file_gets_one_clear_message(model, tmp_path, m
         cm.load_model(path)
 
 
+def test_a_model_file_with_a_mutated_header_loads_whole_or_gets_a_message(tmp_path):
+    data, weights, random, refused = STORED.read_bytes(), cm.load_model(STORED).weights, np.random.default_rng(0), 0
+    for at in random.integers(8 + int.from_bytes(data[:8], "little"), size=400):
+        (tmp_path / "model").write_bytes(data[:at] + bytes([random.choice(list(b'0199-"[{e\xff'))]) + data[at + 1 :])
+        try:
+            loaded = cm.load_model(tmp_path / "model").weights
+        except CostModelError:
+            refused += 1
+        else:
+            assert all(np.array_equal(loaded[name], array) for name, array in weights.items())
+    assert refused > 200
+
+
 def test_wrong_knobs_or_hardware_are_refused(model):
     with pytest.raises(CostModelError, match="length 4"):
         model.score(tiled(), [1, 2])

@@ -1,10 +1,8 @@
 """Lowered logs and schedules to data sets, through the same extractor that a model scores with."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,26 +14,13 @@ from costmodel.formats.batches import Lowered, Piece, Problem, Run, lower_piece
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import lines_of, parse_record
 from costmodel.formats.pieces import Stretch
-from costmodel.hardware import Hardware, Target, generic_hardware, known_hardware, load_hardware
+from costmodel.hardware import Hardware, Origin, Target, generic_hardware
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.tables import Bucket, Tables, bucket_of, concatenate, covering, pad
 from costmodel.training.dataset import RECORD, Dataset, TaskId
 
 _CHUNK = 256
 _FEW = 32
-
-
-class Origin(NamedTuple):
-    """Where a log was measured: its folder's name, and the machine's description if the user or `collect` gave one."""
-
-    folder: str
-    hardware: Hardware | None
-
-    @classmethod
-    def of(cls, path: str, given: Hardware | None) -> "Origin":
-        folder = Path(os.path.abspath(path)).parent
-        beside = folder.parent.parent / "hardware" / f"{folder.name}.toml"
-        return cls(folder.name, given or (load_hardware(beside) if beside.is_file() else None))
 
 
 class Featurized(NamedTuple):
@@ -66,7 +51,7 @@ class Featurizer:
 
     def stretch(self, stretch: Stretch, origin: Origin, run: Run | None = None) -> Featurized:
         targets = {target for part in stretch.parts for _, target in part.tasks}
-        known = {target: origin.hardware or known_hardware(target, origin.folder) for target in targets}
+        known = {target: origin.machine(target) for target in targets}
         machines = {target: found or generic_hardware(target) for target, found in known.items()}
         data = Dataset.join([self._piece(part, machines, run) for part in stretch.parts])
         return Featurized(

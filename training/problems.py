@@ -1,10 +1,14 @@
 """Telling the user what is wrong with their logs."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from costmodel.errors import CostModelError, log
 from costmodel.formats.batches import Problem
+from costmodel.formats.log import describe_errors
+from costmodel.training.dataset import Dataset
 from costmodel.training.featurizing import Featurized
 
 _SHOWN = 5
@@ -49,3 +53,25 @@ def _described(path: str, problems: list[Problem]) -> list[str]:
     places = ", ".join(str(problem.line) for problem in rest[:20]) + ", ..." * (len(rest) > 20)
     lines += [f"{path}: {sum(p.records for p in rest)} more records left out, at lines {places}."] * bool(rest)
     return lines + [problem.text for problem in problems[_SHOWN:] if not problem.records]
+
+
+def report_unusable(data: Dataset) -> None:
+    """Say how many records cannot be learned from or judged by, and why."""
+    records = data.records
+    failed, untimed = records["error"] != 0, (records["error"] == 0) & ~np.isfinite(records["time"])
+    totals, failures = (
+        np.bincount(each, minlength=len(data.files)) for each in (records["file"], records["file"][failed])
+    )
+    for file in np.flatnonzero((failures == totals) & (totals > 0)):
+        codes = describe_errors(records["error"][records["file"] == file])
+        log.warning(f"{data.files[file]}: every measurement failed ({codes}).")
+    parts: Sequence[tuple[int, str]] = (
+        (int(failed.sum()), f"failed ({describe_errors(records['error'][failed])})"),
+        (int(untimed.sum()), "unmeasured, or timed at zero or less"),
+        (int((~failed & ~untimed & ~data.usable).sum()), "without features"),
+    )
+    left_out = "; ".join(f"{count} {why}" for count, why in parts if count)
+    log.info(
+        f"{int(data.usable.sum())} of {len(data)} records are usable"
+        + (f"; left out: {left_out}." if left_out else ".")
+    )

@@ -10,8 +10,8 @@ import msgspec
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
 from costmodel.formats.catalog import Catalog
-from costmodel.hardware import Hardware
-from costmodel.training.featurizing import Featurized, Origin
+from costmodel.hardware import Hardware, Origin
+from costmodel.training.featurizing import Featurized
 from costmodel.training.shards import Shard
 from costmodel.training.store import Entry, Stamp, Store
 

@@ -40,7 +40,8 @@ def collect(
         raise CostModelError(f"Cannot collect {count} schedules a task. Give a count of 0 or more.")
     sources, root = tasks_listed(tasks), Path(output)
     jobs, machine = plan(sources, hardware, target, packing)
-    cluster, timer = (Cluster(ray), runner) if ray else (None, runner_for(runner, machine))
+    cluster = Cluster(ray) if ray else None
+    timer = runner if cluster else runner_for(runner, machine)  # a mistake shows before anything is written
     for source in sources:
         if not isinstance(source, Graph | Task):
             keep_tasks(Path(source), root)

@@ -9,11 +9,10 @@ from costmodel.api.paths import find_logs, is_dataset, listed
 from costmodel.config import shipped
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
-from costmodel.hardware import Hardware, load_hardware
+from costmodel.hardware import Hardware, Origin, load_hardware
 from costmodel.training.experiments.cache import digest
 from costmodel.training.experiments.jobs import Logs
 from costmodel.training.experiments.settings import Data, beside
-from costmodel.training.featurizing import Origin
 from costmodel.training.store import Stamp, Store
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from costmodel.api.paths import Paths
@@ -10,7 +9,7 @@ from costmodel.api.show import read_schedule
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.log import read_log
-from costmodel.hardware import Hardware, check_kind, generic_hardware, known_hardware, load_hardware
+from costmodel.hardware import Hardware, Origin, check_kind, generic_hardware, known_hardware, load_hardware
 from costmodel.model.explain import breakdown, constants, differences, knows, unfitted
 from costmodel.model.explain_knobs import Move, advise
 from costmodel.model.explain_plot import check_plot, plot_explanation
@@ -68,7 +67,7 @@ def explain_log(
         for line in lines
     ]
     target = chosen[0][1].sketch.target
-    hardware = hardware or known_hardware(target, Path(path).absolute().parent.name)
+    hardware = Origin.of(path, hardware).machine(target)
     if hardware is None:
         log.warning(f"{path}: nothing names the machine of this log, so a generic one is assumed. Give --hardware.")
     return _explained(chosen, model, hardware or generic_hardware(target), plot)

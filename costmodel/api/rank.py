@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from costmodel.api.paths import Paths, listed
-from costmodel.api.sources import Reading, Sources, report_unusable
+from costmodel.api.sources import Reading, Sources
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.tasks import Task, read_tasks
@@ -78,6 +78,7 @@ def evaluate(
     reading["tasks"] = [*listed(reading.get("tasks")), *listed(network)]
     data, members = _scored(model, Sources(logs, **reading))
     from costmodel.training import metrics
+    from costmodel.training.problems import report_unusable
 
     report_unusable(data)
     result = metrics.summarise(data, members.mean(1))

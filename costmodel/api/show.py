@@ -12,6 +12,7 @@ from costmodel.files import PathLike
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import ERRORS, Record, lines_of, parse_record, read_log
 from costmodel.formats.tasks import Task, read_tasks
+from costmodel.hardware import Origin
 from costmodel.schedule.limits import exceeded
 from costmodel.schedule.sketch import Schedule
 
@@ -116,13 +117,11 @@ def _summaries(logs: list[str], strict: bool, same_machine: bool) -> list[dict[s
 
 def _one(log: str, line: int, sets: Any, reading: Reading) -> dict[str, Any]:
     from costmodel.features.extract import features_named
-    from costmodel.hardware import known_hardware, load_hardware
     from costmodel.training.featurizing import featurize_schedules
 
     record, features = _record(log, line), features_named(sets)
     schedule = _schedule(log, record, Catalog(listed(reading.get("tasks")), listed(reading.get("workloads"))))
-    named = reading.get("hardware")
-    hardware = load_hardware(named) if named else known_hardware(record.target, Path(log).absolute().parent.name)
+    hardware = Origin.of(log, reading.get("hardware")).machine(record.target)
     rows = featurize_schedules(features, [schedule], [record.time], hardware).rows
     blocks = dict.fromkeys(block for block, _ in schedule.nest.stores())
     stores = [tensor.name for block in blocks for tensor in block.stage.op.outputs]

@@ -12,13 +12,13 @@ from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.pieces import lower_logs, read_pieces
-from costmodel.hardware import Hardware, load_hardware
+from costmodel.hardware import Hardware, Origin, load_hardware
 from costmodel.workers import in_order
 
 if TYPE_CHECKING:
     from costmodel.features.sets import Features
     from costmodel.training.dataset import Dataset
-    from costmodel.training.featurizing import Featurized, Origin
+    from costmodel.training.featurizing import Featurized
 
 _MUCH_BYTES = 2 << 30
 
@@ -56,7 +56,7 @@ class LogReader:
         self._cluster = Cluster(ray) if ray else None
         self._lowered = lower_logs([] if self.work_folders or ray else paths, definitions, physics)
 
-    def featurized(self, features: "Features", origin: "Callable[[str], Origin]") -> Iterator["Featurized"]:
+    def featurized(self, features: "Features", origin: Callable[[str], Origin]) -> Iterator["Featurized"]:
         """Each log's stretches, in order. It can be read once. Work folders have TVM's features, not these."""
         with progress("featurising") as report:
             done = 0
@@ -64,7 +64,7 @@ class LogReader:
                 report(done := done + stretch.last, len(self.paths), "logs")
                 yield stretch
 
-    def _featurized(self, features: "Features", origin: "Callable[[str], Origin]") -> Iterator["Featurized"]:
+    def _featurized(self, features: "Features", origin: Callable[[str], Origin]) -> Iterator["Featurized"]:
         from costmodel.training.featurizing import Featurized, Featurizer
 
         if self.work_folders:
@@ -96,7 +96,6 @@ class Sources:
 
     def stream(self, features: "Features") -> Iterator["Dataset"]:
         """Data sets of bounded size, in input order. It can be read once."""
-        from costmodel.training.featurizing import Origin
         from costmodel.training.problems import reported
         from costmodel.training.store import Store
 
@@ -125,26 +124,3 @@ class Sources:
             if size <= _MUCH_BYTES < (size := size + data.resident_bytes):
                 log.warning("These logs' features fill over 2 GiB of memory. `costmodel dataset` keeps them on disk.")
         return Dataset.join(parts)
-
-
-def report_unusable(data: "Dataset") -> None:
-    """Say how many records cannot be learned from or judged by, and why."""
-    import numpy as np
-
-    from costmodel.formats.log import describe_errors
-
-    records = data.records
-    failed, untimed = records["error"] != 0, (records["error"] == 0) & ~np.isfinite(records["time"])
-    for file in np.setdiff1d(records["file"][failed], records["file"][~failed]):
-        codes = describe_errors(records["error"][records["file"] == file])
-        log.warning(f"{data.files[file]}: every measurement failed ({codes}).")
-    parts: Sequence[tuple[int, str]] = (
-        (int(failed.sum()), f"failed ({describe_errors(records['error'][failed])})"),
-        (int(untimed.sum()), "unmeasured, or timed at zero or less"),
-        (int((~failed & ~untimed & ~data.usable).sum()), "without features"),
-    )
-    left_out = "; ".join(f"{count} {why}" for count, why in parts if count)
-    log.info(
-        f"{int(data.usable.sum())} of {len(data)} records are usable"
-        + (f"; left out: {left_out}." if left_out else ".")
-    )

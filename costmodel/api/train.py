@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from costmodel import files
 from costmodel.api.paths import Paths
 from costmodel.api.progress import progress
-from costmodel.api.sources import Reading, Sources, report_unusable
+from costmodel.api.sources import Reading, Sources
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 
@@ -63,6 +63,7 @@ def train(
 
 def _report(data: "Dataset") -> None:
     from costmodel.formats.log import describe_errors
+    from costmodel.training.problems import report_unusable
     from costmodel.training.sampling import comparable
 
     if len(data) and (data.records["error"] != 0).all():

@@ -67,10 +67,22 @@ def main() -> None:
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
     try:
-        app(prog_name="costmodel")
+        try:
+            app(prog_name="costmodel")
+        finally:
+            sys.stdout.flush()
     except CostModelError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
-    except BrokenPipeError:
+    except MemoryError:
+        print(
+            "error: out of memory. Free some, or keep the features on disk with `costmodel dataset`.", file=sys.stderr
+        )
+        sys.exit(2)
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(141)
+        where = printable(str(error.filename or "the output"))
+        print(f"error: {where}: {error.strerror or error}. Check the path and the free space.", file=sys.stderr)
+        sys.exit(2)

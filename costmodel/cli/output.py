@@ -1,15 +1,18 @@
 """Results on standard output. Text from users' files is never taken for markup or terminal codes."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def printable(text: str) -> str:
-    """`text` with control characters, other than newline and tab, spelled out."""
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], text)
+    """`text` with control characters, other than newline and tab, and bytes that are not UTF-8 spelled out."""
+    return _UNPRINTABLE.sub(lambda c: ascii(c[0])[1:-1], text)
 
 
 def say(text: str) -> None:
@@ -18,7 +21,11 @@ def say(text: str) -> None:
 
 def emit(value: Any) -> None:
     """One line of JSON. A number that is not finite becomes null."""
-    print(msgspec.json.encode(value).decode())
+    try:
+        text = msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:  # a file name that is not UTF-8
+        text = json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+    print(text if text.isascii() else _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> None:

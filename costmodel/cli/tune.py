@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from costmodel.cli import options
-from costmodel.cli.collect import Packing, RunnerName, TargetText, What, read_sources
 from costmodel.cli.output import emit, say, table
+from costmodel.cli.tasks import Packing, RunnerName, TargetText, What, read_sources
 
 _LESS_OPTIMISING = "xla_cpu_disable_slp_vectorizer,xla_cpu_disable_loop_unrolling,xla_cpu_optimize_for_size"
 """These cut a third from the search's compilation, but XLA takes them only from the environment."""

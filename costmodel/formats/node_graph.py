@@ -68,6 +68,8 @@ class _Reader:
             return expr.binary(_BINARY[kind], get(at["a"]), get(at["b"]))
         match kind:
             case "Array":
+                if any(self.nodes[item].type_key == "Array" for item in node.data):
+                    raise ValueError("an array of arrays")  # which could spell an endless name in a few nodes
                 return tuple(map(get, node.data))
             case "runtime.String" | "Op":
                 return base64.b64decode(node.repr_b64).decode() if node.repr_str is None else node.repr_str

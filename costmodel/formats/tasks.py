@@ -23,6 +23,7 @@ _CLASSES = {
     ("tvm.target.target", "Target"),
     ("tvm.ir.container", "Array"),
 }
+_MAX_TUPLE = 1000
 _REMEDY = "Give all_tasks.pkl or a network's .task.pkl, as TenSet writes them."
 
 
@@ -70,13 +71,36 @@ class _Unpickler(pickle.Unpickler):
         return type("Inert", (_Inert,), {})  # a class of its own, since a pickle can set attributes on what it is given
 
 
+def _check_sizes(data: bytes) -> None:
+    """Follow the pickle's stack without building anything. The unpickler allocates whatever a memo's number asks for,
+    and hashes a tuple to its full depth, which a few bytes can make endless."""
+    frames: list[list[int]] = [[]]  # between marks, each item's size once its tuples are written out
+    memo: dict[Any, int] = {}
+    for opcode, argument, _ in pickletools.genops(data):
+        name, before = opcode.name, opcode.stack_before
+        if name in ("PUT", "LONG_BINPUT", "FRAME") and argument > len(data):  # type: ignore[operator]
+            raise ValueError("a size beyond the end of the file")
+        if name == "MARK":
+            frames.append([])
+        elif name.endswith(("PUT", "MEMOIZE")):
+            memo[len(memo) if argument is None else argument] = frames[-1][-1]
+        elif name.endswith("GET"):
+            frames[-1].append(memo[argument])
+        else:
+            marked = pickletools.markobject in before
+            taken = frames.pop() if marked else []
+            taken += [frames[-1].pop() for _ in range(before.index(pickletools.markobject) if marked else len(before))]
+            size = 1 + sum(taken) if name.startswith("TUPLE") else max(taken, default=1)
+            if size > _MAX_TUPLE and name.startswith("TUPLE"):
+                raise ValueError("tuples nested as in no task file")
+            frames[-1] += [size] * len(opcode.stack_after)
+
+
 def read_tasks(path: PathLike) -> list[Task]:
     """The tasks of `all_tasks.pkl` (each of weight 1) or of a network's `.task.pkl`. Graphs are built on first use."""
     data = read_bytes(path)
     try:
-        for opcode, argument, _ in pickletools.genops(data):  # the unpickler allocates whatever these numbers ask for
-            if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and argument > len(data):  # type: ignore[operator]
-                raise ValueError("a size beyond the end of the file")
+        _check_sizes(data)
         content = _Unpickler(io.BytesIO(data)).load()
         tasks, weights = content if isinstance(content, tuple) else (content, [1] * len(content))
         return [_task(task.state, float(weight), str(path)) for task, weight in zip(tasks, weights, strict=True)]

@@ -14,12 +14,12 @@ from costmodel.search.evolution import random_search
 from costmodel.search.knobs import Knobs, domain_of
 from costmodel.search.pool import Pool
 
-_FIRST_STARTS, _LAST_STARTS, _FRESH, _PATIENCE = 20, 2, 16, 8
+_FIRST_STARTS, _LAST_STARTS, _FRESH, _PATIENCE = 28, 1, 16, 8
 _VARIED, _CHANGES = 3, 24
 _LENGTHS = (1, 1, 1, 1.6, 2, 2.8, 4, 6)
 _FURTHER_SPLITS = (0.4, 0.1)
 """The chances that a move changes a second split, and a third."""
-_LAST_CAUTION = 0.6
+_LAST_CAUTION = 1.2
 
 
 def gradient_search(pool: Pool) -> None:
