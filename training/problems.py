@@ -62,7 +62,7 @@ def report_unusable(data: Dataset) -> None:
     totals, failures = (
         np.bincount(each, minlength=len(data.files)) for each in (records["file"], records["file"][failed])
     )
-    for file in np.flatnonzero((failures == totals) & (totals > 0)):
+    for file in np.flatnonzero((failures == totals) & (totals > 0)).tolist():
         codes = describe_errors(records["error"][records["file"] == file])
         log.warning(f"{data.files[file]}: every measurement failed ({codes}).")
     parts: Sequence[tuple[int, str]] = (
