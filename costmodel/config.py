@@ -44,7 +44,11 @@ def load(kind: type[C], name: PathLike, folder: str) -> C:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise CostModelError(f"{path}: not valid TOML: {error}. Correct that line.") from error
+    if not table:
+        raise CostModelError(f"{path}:1: holds no settings. Copy one of the shipped {folder}, and change that.")
     version = table.pop("version", VERSION)
+    if not isinstance(version, int):
+        raise CostModelError(f"{path}: the version {version!r} is not a whole number. Write: version = {VERSION}")
     if version != VERSION:
         raise CostModelError(
             f"{path}: format version {version!r}, but this release reads {VERSION}. Upgrade costmodel."

@@ -138,6 +138,8 @@ def test_every_shipped_config_loads():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("# nothing\n", "holds no settings"),
+        ('version = "1"', "not a whole number"),
         ("version = 1\n[network]\nwidht = 3\n", r"toml:3: unknown key 'widht'. Did you mean 'width'"),
         ("[training]\n\nlearning_rate = -1\n", "toml:3: .*learning_rate"),
         ('[features]\nsets = ["ansr"]\n', "Did you mean 'ansor'"),

@@ -5,6 +5,7 @@ Commands import the API inside their function, so that `--help` does not import 
 
 import contextlib
 import importlib
+import io
 import logging
 import os
 import sys
@@ -64,6 +65,8 @@ def _cache_compilations() -> None:
 
 def main() -> None:
     _cache_compilations()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a name's letters still gets the result
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
     try:

@@ -20,12 +20,12 @@ def say(text: str) -> None:
 
 
 def emit(value: Any) -> None:
-    """One line of JSON. A number that is not finite becomes null."""
+    """One line of JSON, in ASCII. A number that is not finite becomes null."""
     try:
         text = msgspec.json.encode(value).decode()
     except UnicodeEncodeError:  # a file name that is not UTF-8
         text = json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
-    print(text if text.isascii() else _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+    print(text if text.isascii() else json.dumps(json.loads(text), separators=(",", ":")))
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> None:

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from costmodel import CostModelError, Record, evaluate, rank, train, workload, write_log
+from costmodel import CostModelError, Record, build_dataset, evaluate, rank, train, workload, write_log
 from costmodel.search.space import sample_schedules
 from costmodel.tvm import export_record
 from costmodel.tvm.cost_model import PRETRAINED
@@ -38,6 +38,12 @@ def test_train_rank_and_eval_take_a_work_folder(folder):
     assert evaluate(model, folder.parent)["pairwise"] > 0.9
     rows = rank(model, folder / RECORDS)
     assert [(row["file"], row["line"]) for row in rows] == [(str(folder / RECORDS), n) for n in range(1, 17)]
+
+
+def test_a_work_folder_becomes_a_data_set(folder, tmp_path_factory):
+    stored = tmp_path_factory.mktemp("stored")
+    assert build_dataset(folder, output=stored)["sets"] == ["metaschedule"]
+    assert rank(PRETRAINED, stored) == rank(PRETRAINED, folder)
 
 
 def test_failed_and_unmeasured_records_have_features_but_no_time(folder, schedules):
