@@ -44,7 +44,7 @@ def load(kind: type[C], name: PathLike, folder: str) -> C:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise CostModelError(f"{path}: not valid TOML: {error}. Correct that line.") from error
-    if not table:
+    if not table and folder in ("hardware", "recipes"):  # it would pass for one with every default
         raise CostModelError(f"{path}:1: holds no settings. Copy one of the shipped {folder}, and change that.")
     version = table.pop("version", VERSION)
     if not isinstance(version, int):

@@ -183,8 +183,14 @@ def test_ctrl_c_during_an_update_leaves_each_log_old_or_new(logs, build, agrees,
     for log in logs.iterdir():
         log.write_text(log.read_text() * 2)
     real, calls = shards.Shard.write, iter([True, False])
+
+    def write(*args):
+        if not next(calls):
+            raise KeyboardInterrupt
+        return real(*args)
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(shards.Shard, "write", lambda *args: real(*args) if next(calls) else signal.raise_signal(2))
+        patch.setattr(shards.Shard, "write", write)
         build(logs)
     assert len(featurize(tmp_path / "set", sets=SET)["line"]) == 16 + 3 * 8
     assert build(logs)["featurised"] == 3

@@ -40,7 +40,7 @@ def steps(monkeypatch):
 
     def step(*args):
         if len(taken) == taken.stop:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         taken.append(None)
         return real(*args)
 

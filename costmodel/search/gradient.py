@@ -15,6 +15,8 @@ from costmodel.search.knobs import Knobs, domain_of
 from costmodel.search.pool import Pool
 
 _FIRST_STARTS, _LAST_STARTS, _FRESH, _PATIENCE = 28, 1, 16, 8
+_EVALUATIONS_A_START = 27
+"""A small budget gets fewer starts, or none of them would climb far."""
 _VARIED, _CHANGES = 3, 24
 _LENGTHS = (1, 1, 1, 1.6, 2, 2.8, 4, 6)
 _FURTHER_SPLITS = (0.4, 0.1)
@@ -25,10 +27,10 @@ _LAST_CAUTION = 1.2
 def gradient_search(pool: Pool) -> None:
     """Climb from the best of a random sample. A round that finds little that is new is followed by a fresh sample."""
     random_search(pool, 3 / 32)
-    idle, stuck = 0, False
+    idle, stuck, most = 0, False, min(_FIRST_STARTS, max(pool.budget // _EVALUATIONS_A_START, _LAST_STARTS))
     while pool.left > 0 and idle < _PATIENCE:
         before, progress = pool.size, pool.spent / pool.budget
-        leaders = pool.leaders(round(_FIRST_STARTS * (_LAST_STARTS / _FIRST_STARTS) ** progress))
+        leaders = pool.leaders(round(most * (_LAST_STARTS / most) ** progress))
         if leaders and not stuck:
             sketch = leaders[0].schedule.sketch
             starts = pool.carried([each.schedule for each in leaders], sketch)

@@ -48,9 +48,11 @@ def test_the_result_is_the_fastest_trial_and_computes_the_product(tmp_path):
 
 
 def test_the_model_learns_the_machine_from_its_trials():
-    times = [record.time for record in tune(GRAPH, 48, runner=made_up, **QUICK).tasks[0].records]
-    assert min(times) == pytest.approx(1e-9 * GRAPH.flops)
-    assert np.mean(times[32:]) < np.mean(times[:16])
+    """One run in four ends a factor of two short, and rounding can change which, so it takes three."""
+    runs = [tune(GRAPH, 48, runner=made_up, seed=seed, **QUICK).tasks[0].records for seed in range(3)]
+    times = np.array([[record.time for record in records] for records in runs])
+    assert times.min() == pytest.approx(1e-9 * GRAPH.flops)
+    assert times[:, 32:].mean() < 0.9 * times[:, :16].mean()
 
 
 def test_an_interrupted_run_goes_on_without_losing_or_repeating_a_trial(tmp_path):
