@@ -88,6 +88,7 @@ class _Run:
         steps = round(settings.epochs * records / (tasks * settings.records))
         least = settings.fine_tune_steps if init and settings.fine_tune_steps is not None else settings.min_steps
         self.steps = min(max(steps, least), settings.max_steps)
+        self.stores = max(int(data.records["stores"][own].max()) for own in self.groups)
         self.position = Position()
         self.arrays: dict[str, dict[str, Any]] = {}
         self._losses: list[Any] = []
@@ -119,8 +120,7 @@ class _Run:
             arrays |= {"weights": start, "best": start, "adam": fresh_moments(start)}
             self.position = Position(curves=[*self.position.curves, []])
         anchor, arrays["weights"], arrays["adam"] = devices.copy((anchor, arrays["weights"], arrays["adam"]))
-        stores = max(int(self.data.records["stores"][own].max()) for own in self.groups)
-        sampler = Sampler(self.data, groups, stores, settings.tasks, settings.records, (self.seed, member))
+        sampler = Sampler(self.data, groups, self.stores, settings.tasks, settings.records, (self.seed, member))
         at, note = self.position, ""
         while (step := at.step) < self.steps and at.waited < settings.patience:
             batch = devices.split(sampler.batch(step, devices.share(settings.tasks)))

@@ -132,9 +132,9 @@ class Store:
     def stream(self, features: Features, same_machine: bool = False) -> Iterator[Dataset]:
         """Every shard, in order."""
         self.description()
-        if not self.numbers():
+        if not (numbers := self.numbers()):
             raise CostModelError(f"{self.folder}: this data set holds no logs. Add some with `costmodel dataset`.")
-        for number in self.numbers():
+        for number in numbers:
             for data in self.parts(self.entry(number), features):
                 yield data if same_machine else data.on(os.path.dirname(data.files[0]))
 

@@ -114,13 +114,13 @@ def _run(waves: list[list[jobs.Job]], processes: int, ray: str | None) -> None:
     pending, done = [job for wave in waves for job in wave], 0
     size = min(processes, max(map(len, waves)))
     pool = LocalPool(size) if size > 1 and not ray else None
-    start: Callable[[jobs.Job], Pending[None]] = (
-        Cluster(ray).caller(jobs.run)
-        if ray
-        else partial(pool.start, jobs.run)
-        if pool
-        else lambda job: partial(_here, job)
-    )
+    start: Callable[[jobs.Job], Pending[None]]
+    if ray:
+        start = Cluster(ray).caller(jobs.run)
+    elif pool:
+        start = partial(pool.start, jobs.run)
+    else:
+        start = _here
     try:
         for wave in waves:
             for job, _ in zip(wave, in_order(start, wave, len(wave))):
@@ -132,6 +132,11 @@ def _run(waves: list[list[jobs.Job]], processes: int, ray: str | None) -> None:
             pool.close(done == len(pending))
 
 
-def _here(job: jobs.Job) -> None:
-    with progress("training") as report:
-        jobs.run(job, report)
+def _here(job: jobs.Job) -> Pending[None]:
+    """The job runs in this process, once its result is asked for."""
+
+    def run() -> None:
+        with progress("training") as report:
+            jobs.run(job, report)
+
+    return run

@@ -4,14 +4,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from costmodel.formats.batches import Lowered, Piece, lower_piece, runs_of
 from costmodel.formats.catalog import Definitions
 from costmodel.hardware import usable_cores
 from costmodel.workers import LocalPool, Pending, in_order
-
-R = TypeVar("R")
 
 _SMALL_BYTES = 150_000
 _AHEAD_BYTES = 256 << 20
