@@ -1,7 +1,7 @@
 """Make the shipped model for MetaSchedule.
 
     tar -xf benchmarks/pretraining/metaschedule.tar.xz -C WORK
-    python benchmarks/tvm_pretrain.py WORK DATA/cpu epyc-zen3 -o costmodel/data/models/x86-metaschedule.safetensors
+    python benchmarks/tvm_pretrain.py WORK DATA/cpu epyc-zen3 -o costmodel/assets/models/x86-metaschedule.safetensors
 
 It learns from a work folder that `tvm_measure.py` filled, and from the Ansor schedules of a train list, exported, less
 any task like one of the tuning benchmark's. With `--check`, it also cross-validates on the work folder's workloads,

@@ -1,6 +1,6 @@
 """Make the demo's logs and task file.
 
-    python benchmarks/pretraining/make_demo.py DATA/cpu costmodel/data/demo
+    python benchmarks/pretraining/make_demo.py DATA/cpu costmodel/assets/demo
 
 It takes evenly spaced tasks from each list. Winograd and transposed convolutions are left out, since their many stores
 would slow the demo's compilation.

@@ -5,4 +5,4 @@ set -euo pipefail
 here=$(dirname "$0")
 costmodel train "$here/measurements.json.xz" --list "$1/splits/epyc-zen3-train.txt" \
   --tasks "$1/network_info/all_tasks.pkl" --hardware epyc-zen3 --seed 0 \
-  -o "$here/../../costmodel/data/models/x86.safetensors"
+  -o "$here/../../costmodel/assets/models/x86.safetensors"

@@ -14,7 +14,7 @@ from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import read_log
 from costmodel.graph.labels import operation_of
 
-_DATA = Path(__file__).parent.parent / "data" / "demo"
+_DATA = Path(__file__).parent.parent / "assets" / "demo"
 
 
 def demo(folder: PathLike | None = None, seed: int = 0) -> dict[str, Any]:

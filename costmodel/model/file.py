@@ -18,7 +18,7 @@ from costmodel.model.architecture import Architecture
 from costmodel.model.model import Design, Model
 
 VERSION = 1
-SHIPPED = Path(__file__).parent.parent / "data" / "models"
+SHIPPED = Path(__file__).parent.parent / "assets" / "models"
 _KEY = "costmodel"
 
 
