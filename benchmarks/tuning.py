@@ -88,7 +88,7 @@ def sum_up_kernels(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 def search(name: str, options: argparse.Namespace) -> dict[str, Any]:
     """Mean best score over seeds. Every method has its program compiled first, and lowers its sketches anew."""
-    from costmodel.measure import host_hardware, host_target
+    from costmodel.hardware.host import host_hardware, host_target
     from costmodel.model.file import load_model
     from costmodel.search.methods import DESCENDING, EVALUATIONS, METHODS
     from costmodel.search.objective import Objective

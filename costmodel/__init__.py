@@ -11,9 +11,9 @@ __version__ = "0.1.0"
 
 _PUBLIC = {
     "CostModelError": "errors",
-    "Hardware": "hardware",
-    "Target": "target",
-    "load_hardware": "hardware",
+    "Hardware": "hardware.description",
+    "Target": "hardware.target",
+    "load_hardware": "hardware.machines",
     "Graph": "graph.graph",
     "te": "graph.te",
     "register_workload": "graph.workloads",
@@ -42,8 +42,8 @@ _PUBLIC = {
     "Kernel": "measure",
     "CRunner": "measure",
     "Measurement": "measure",
-    "host_hardware": "measure",
-    "host_target": "measure",
+    "host_hardware": "hardware.host",
+    "host_target": "hardware.host",
     "explain": "api.explain",
     "experiment": "api.experiment",
     "tune": "api.tune",

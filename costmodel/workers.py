@@ -96,3 +96,8 @@ def in_order(
 
     fill()
     return results()
+
+
+def usable_cores() -> int:
+    """How many logical cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -23,12 +23,12 @@ from costmodel.features.core.compiling import quickly_compiled
 from costmodel.features.core.families import IN_MEMORY, Buckets, over_families, store_order
 from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Features, Machine
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.target import Target
 from costmodel.lowering.tables import covering
 from costmodel.lowering.tabulate import FamilyTables, ScheduleTables, SketchTables, all_lowered, tables_of
 from costmodel.schedule.family import Placed, families_of
 from costmodel.schedule.sketch import Schedule
-from costmodel.target import Target
 
 Rows = tuple[Float[Array, "N S column"], Bool[Array, "N S"], Bool[Array, " N"]]
 """Features, zero in padding; which stores are real; which schedules are within the target's limits."""

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from costmodel.errors import CostModelError
 from costmodel.features.core.nests import Nests, slog
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 from costmodel.schedule.sketch import Sketch, Structure
 from costmodel.tiling.sketches import FEATURE_NAMES as NAMES
 from costmodel.tiling.sketches import OnChip, on_chip

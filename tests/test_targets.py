@@ -12,7 +12,7 @@ from costmodel import CostModelError, Target, load_hardware, workload
 from costmodel.features.core.batching import machine_of
 from costmodel.features.physics_gpu import resident_blocks
 from costmodel.formats.log import parse_record
-from costmodel.hardware import assumed_hardware, target_of
+from costmodel.hardware.machines import assumed_hardware, target_of
 from costmodel.lowering.limits import exceeded, kernel_usage
 from costmodel.lowering.lower import nest_of
 

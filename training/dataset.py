@@ -10,7 +10,7 @@ import numpy as np
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
 from costmodel.graph.keys import canonical
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 
 RECORD = np.dtype(
     [("start", "i8"), ("stores", "i4"), ("file", "i4"), ("line", "i8"), ("task", "i4"), ("error", "i4"), ("time", "f8")]

@@ -14,11 +14,12 @@ from costmodel.formats.batches import Lowered, Piece, Problem, Run, lower_piece
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import lines_of, parse_record
 from costmodel.formats.pieces import Stretch
-from costmodel.hardware import Hardware, generic_hardware
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import generic_hardware
+from costmodel.hardware.origin import Origin
+from costmodel.hardware.target import Target
 from costmodel.lowering.tabulate import FamilyTables
-from costmodel.origin import Origin
 from costmodel.schedule.sketch import Schedule
-from costmodel.target import Target
 from costmodel.training.dataset import RECORD, Dataset, TaskId, merged
 
 

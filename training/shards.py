@@ -12,7 +12,7 @@ import numpy as np
 from costmodel import files
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 from costmodel.training.dataset import RECORD, Dataset, TaskId
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]

@@ -15,7 +15,8 @@ import msgspec
 from costmodel import files
 from costmodel.errors import CostModelError, log
 from costmodel.features.sets import Features
-from costmodel.hardware import Hardware, is_outdated
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import is_outdated
 from costmodel.training.dataset import Dataset
 from costmodel.training.shards import Shard, damaged
 

@@ -10,8 +10,9 @@ import msgspec
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
 from costmodel.formats.catalog import Catalog
-from costmodel.hardware import Hardware, is_outdated, load_hardware
-from costmodel.origin import Origin
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import is_outdated, load_hardware
+from costmodel.hardware.origin import Origin
 from costmodel.training.featurizing import Featurized
 from costmodel.training.shards import Shard
 from costmodel.training.store import Entry, Stamp, Store

@@ -13,11 +13,11 @@ from costmodel.files import PathLike
 from costmodel.formats.tasks import Task
 from costmodel.graph.graph import Graph
 from costmodel.graph.labels import task_label
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.target import Target
 from costmodel.measure import Inputs, Runner
 from costmodel.search.collection import Collected, fill, keep_tasks, machine_folder
 from costmodel.search.rules import Rule
-from costmodel.target import Target
 from costmodel.workers import share_gpu
 
 

@@ -12,11 +12,12 @@ from costmodel.cluster import Cluster, WorkerLostError
 from costmodel.errors import CostModelError, log
 from costmodel.formats.log import read_log
 from costmodel.graph.labels import task_label
-from costmodel.hardware import Hardware
-from costmodel.measure import Inputs, Measurement, Runner, host_hardware, host_target, measurements
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.host import host_hardware, host_target
+from costmodel.hardware.target import Target
+from costmodel.measure import Inputs, Measurement, Runner, measurements
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.collection import Collected, host_suffix, log_name, machine_folder
-from costmodel.target import Target
 
 Planner = Callable[[tuple[Hardware, Target] | None], tuple[list[Job], Hardware]]
 Fill = Callable[..., Collected]

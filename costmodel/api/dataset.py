@@ -10,7 +10,8 @@ from costmodel.api.sources import LogReader
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 from costmodel.formats.catalog import Definitions
-from costmodel.hardware import Hardware, load_hardware
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import load_hardware
 
 if TYPE_CHECKING:
     from costmodel.features.sets import Features

@@ -16,12 +16,11 @@ from costmodel.cluster import Cluster
 from costmodel.config import locate
 from costmodel.errors import CostModelError, log, require
 from costmodel.files import PathLike
-from costmodel.hardware import usable_cores
 from costmodel.training.experiments import jobs, results
 from costmodel.training.experiments.plan import Plan, selected
 from costmodel.training.experiments.report import OPENING, as_html
 from costmodel.training.experiments.settings import load_experiment
-from costmodel.workers import LocalPool, Pending, in_order, may_start_processes, share_gpu
+from costmodel.workers import LocalPool, Pending, in_order, may_start_processes, share_gpu, usable_cores
 
 _STARTS = {"results.json": '{"version":1,"name":', "results.csv": "data,variant,seed,", "report.html": OPENING}
 """How the files that are written open. One that does not is the user's."""

@@ -10,8 +10,9 @@ from costmodel.config import shipped
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.log import read_log
-from costmodel.hardware import Hardware, as_first_shipped, known_hardware, load_hardware
-from costmodel.origin import Origin
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import as_first_shipped, known_hardware, load_hardware
+from costmodel.hardware.origin import Origin
 from costmodel.training.experiments.cache import digest
 from costmodel.training.experiments.jobs import Logs
 from costmodel.training.experiments.settings import Data, beside

@@ -10,7 +10,9 @@ from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.log import read_log
 from costmodel.graph.labels import task_label
-from costmodel.hardware import Hardware, assumed_hardware, check_kind, generic_hardware, load_hardware
+from costmodel.hardware.description import Hardware, check_kind
+from costmodel.hardware.machines import assumed_hardware, generic_hardware, load_hardware
+from costmodel.hardware.origin import Origin
 from costmodel.lowering.limits import exceeded
 from costmodel.lowering.lower import nest_of
 from costmodel.model.explain import breakdown, constants, differences, knows, unfitted
@@ -18,7 +20,6 @@ from costmodel.model.explain_knobs import Move, advise
 from costmodel.model.explain_plot import check_plot, plot_explanation
 from costmodel.model.file import load_model
 from costmodel.model.model import Model
-from costmodel.origin import Origin
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.knobs import domain_of
 from costmodel.search.lattice import lengths

@@ -11,9 +11,11 @@ from costmodel.errors import CostModelError, suggestion
 from costmodel.files import PathLike
 from costmodel.formats.tasks import Task, read_tasks
 from costmodel.graph.graph import Graph
-from costmodel.hardware import Hardware, check_kind, generic_hardware, known_hardware, load_hardware, target_of
-from costmodel.measure import CRunner, Inputs, Runner, host_hardware, host_target
-from costmodel.target import Target, as_target
+from costmodel.hardware.description import Hardware, check_kind
+from costmodel.hardware.host import host_hardware, host_target
+from costmodel.hardware.machines import generic_hardware, known_hardware, load_hardware, target_of
+from costmodel.hardware.target import Target, as_target
+from costmodel.measure import CRunner, Inputs, Runner
 
 Source = Graph | Task | PathLike
 Sources = Source | Iterable[Source]

@@ -16,9 +16,9 @@ from costmodel.formats.log import ERRORS, Record, lines_of, parse_record, read_l
 from costmodel.formats.tasks import Task, read_tasks
 from costmodel.formats.work_folder import FAILED, RECORDS, file_of, outcomes, seconds
 from costmodel.graph.keys import canonical
+from costmodel.hardware.origin import Origin
 from costmodel.lowering.limits import exceeded
 from costmodel.lowering.lower import nest_of
-from costmodel.origin import Origin
 from costmodel.schedule.sketch import Schedule
 
 

@@ -14,8 +14,9 @@ from costmodel.formats.batches import Piece, Run
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import Record
 from costmodel.formats.pieces import lower_logs, read_pieces
-from costmodel.hardware import Hardware, load_hardware
-from costmodel.origin import Origin
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import load_hardware
+from costmodel.hardware.origin import Origin
 from costmodel.workers import in_order
 
 if TYPE_CHECKING:

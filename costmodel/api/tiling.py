@@ -13,7 +13,8 @@ from costmodel import config
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 from costmodel.graph.graph import Graph
-from costmodel.hardware import Hardware, load_hardware
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import load_hardware
 from costmodel.search.tiling import Solution, solve, tile_options
 from costmodel.search.tiling_estimate import Estimate
 from costmodel.tiling import memory

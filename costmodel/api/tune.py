@@ -19,11 +19,12 @@ from costmodel.errors import CostModelError, log, require
 from costmodel.files import PathLike
 from costmodel.formats.log import ERRORS, Record
 from costmodel.graph.graph import Graph
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.origin import save_beside
+from costmodel.hardware.target import Target
 from costmodel.measure import Inputs, Kernel, Runner, build, c_source, check_reads
 from costmodel.model.file import load_model
 from costmodel.model.model import Model
-from costmodel.origin import save_beside
 from costmodel.schedule.sketch import Schedule
 from costmodel.search import methods
 from costmodel.search.constraints import Constraint
@@ -33,7 +34,6 @@ from costmodel.search.objective import Objective
 from costmodel.search.rules import Rule
 from costmodel.search.space import Space
 from costmodel.search.tuner import BATCH, Progress, Tuner
-from costmodel.target import Target
 from costmodel.workers import share_gpu
 
 LOG = "records.json"

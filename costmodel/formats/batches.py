@@ -12,12 +12,12 @@ from costmodel.errors import CostModelError
 from costmodel.formats import grouping
 from costmodel.formats.catalog import Catalog, Definitions, check_notes
 from costmodel.formats.log import CutShortError, Record, lines_of, parse_outcome, parse_record
+from costmodel.hardware.target import Target
 from costmodel.lowering.tabulate import FamilyTables, lowered
 from costmodel.schedule.family import Placed, merged, separated
 from costmodel.schedule.sketch import Structure
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import open_knobs
-from costmodel.target import Target
 
 _BLOCK, _MANY = 128, 1500
 _RUN_LINES, _RUN_CHARACTERS = 8192, 32 << 20

@@ -20,9 +20,9 @@ import msgspec
 from costmodel import files
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
+from costmodel.hardware.target import Limits, Target
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.steps import Step, knob_count
-from costmodel.target import Limits, Target
 
 MAX_LINE = 1 << 20
 MAX_LOG = 16 << 30

@@ -12,8 +12,8 @@ from costmodel.graph.affine import constant_of
 from costmodel.graph.expr import Axis, Expr, Load, Var
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Reducer, Tensor
-from costmodel.target import Limits
-from costmodel.target_text import written
+from costmodel.hardware.target import Limits
+from costmodel.hardware.target_text import written
 
 _BINARY = {
     "Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Mod": "rem", "FloorDiv": "//", "FloorMod": "%", "Min": "min",

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from costmodel.formats.batches import Lowered, Piece, lower_piece, runs_of
 from costmodel.formats.catalog import Definitions
-from costmodel.hardware import usable_cores
-from costmodel.workers import LocalPool, Pending, in_order, may_start_processes
+from costmodel.workers import LocalPool, Pending, in_order, may_start_processes, usable_cores
 
 _SMALL_BYTES, _LARGE_BYTES = 150_000, 1 << 20
 _AHEAD_BYTES = 24 << 20

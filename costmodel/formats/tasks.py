@@ -11,7 +11,7 @@ from costmodel.errors import CostModelError
 from costmodel.files import PathLike, read_bytes
 from costmodel.formats import node_graph
 from costmodel.graph.graph import Graph
-from costmodel.target import Target
+from costmodel.hardware.target import Target
 
 _CLASSES = {
     ("tvm.auto_scheduler.search_task", "SearchTask"),

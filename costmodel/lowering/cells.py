@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from costmodel.errors import CostModelError
 from costmodel.graph.dtypes import bytes_of
+from costmodel.hardware.target import Target
 from costmodel.lowering import access, limits, walks
 from costmodel.lowering.layout import packable
 from costmodel.lowering.nest import Block, Loop, Nest
@@ -13,7 +14,6 @@ from costmodel.lowering.tables import SCOPES, Bucket, layout_of
 from costmodel.schedule.scalar import Value, choose, less
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import BOUND, THREADS, Kind
-from costmodel.target import Target
 
 MAX_CELLS = 1 << 22
 """Loops times stores times buffers times dimensions."""

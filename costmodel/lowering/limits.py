@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from costmodel.graph.dtypes import bytes_of
+from costmodel.hardware.target import Target
 from costmodel.lowering.access import uses
 from costmodel.lowering.counts import Counter
 from costmodel.lowering.nest import Block, Nest
 from costmodel.schedule.rewrites import stored_values
 from costmodel.schedule.scalar import Value, less, maximum, minimum, product
 from costmodel.schedule.steps import THREADS, Kind
-from costmodel.target import Target
 
 _UNROLLED_VIRTUAL_THREADS = 15  # TVM unrolls an innermost virtual-thread loop this short, and then does not check it
 

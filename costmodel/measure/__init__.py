@@ -1,6 +1,5 @@
 """Schedules as C: generating, building, checking and timing kernels on this machine."""
 
-from costmodel.measure.host import host_hardware, host_target
 from costmodel.measure.kernel import Kernel, build
 from costmodel.measure.reads import check_reads
 from costmodel.measure.reference import Inputs
@@ -10,5 +9,5 @@ from costmodel.measure.source import CSource, c_source
 
 __all__ = [
     "CRunner", "CSource", "Inputs", "Kernel", "Measurement", "Runner", "build", "c_source", "check_reads",
-    "host_hardware", "host_target", "measurements",
+    "measurements",
 ]  # fmt: skip

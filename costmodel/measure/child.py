@@ -9,8 +9,8 @@ import subprocess
 import sys
 from typing import Any
 
+from costmodel.hardware.host import host_hardware
 from costmodel.measure import worker
-from costmodel.measure.host import host_hardware
 
 RUN_TIMEOUT = 7
 _MOST_KERNELS = 500

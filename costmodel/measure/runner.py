@@ -14,6 +14,7 @@ import numpy as np
 
 from costmodel.errors import CostModelError
 from costmodel.graph.graph import Graph
+from costmodel.hardware.host import host_hardware
 from costmodel.measure.child import Child
 from costmodel.measure.compiler import (
     CompileError,
@@ -23,7 +24,6 @@ from costmodel.measure.compiler import (
     no_room,
     scratch_folder,
 )
-from costmodel.measure.host import host_hardware
 from costmodel.measure.reference import Inputs, reference
 from costmodel.measure.results import Measurement
 from costmodel.measure.source import Packer, check_cpu, generate

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from costmodel.errors import CostModelError
 from costmodel.graph.tensor import Tensor
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.host import host_hardware
 from costmodel.measure.expressions import Printer
 from costmodel.measure.flatten import Program
-from costmodel.measure.host import host_hardware
 from costmodel.measure.loops import Code
 from costmodel.measure.prelude import HELPERS, literal, stored_type
 from costmodel.measure.stages import Function

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 from costmodel.measure.expressions import Printer
 from costmodel.measure.linear import Variable
 from costmodel.measure.loops import Code, Scope, guarded, joined, nested

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from costmodel.graph.dtypes import bytes_of
 from costmodel.graph.evaluate import operator_of
 from costmodel.graph.expr import Call, Select, walk
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 from costmodel.measure.linear import Linear, Quotient, Variable
 from costmodel.measure.prelude import computed
 from costmodel.measure.work import Element, Limit, Names, Work, elements, negative, specialised, varies

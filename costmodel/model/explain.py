@@ -13,7 +13,7 @@ from costmodel.features.analytic import PER
 from costmodel.features.core.batching import in_chunks, machine_of
 from costmodel.features.sets import Features
 from costmodel.graph.dtypes import bytes_of
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
 from costmodel.lowering.tabulate import tables_of
 from costmodel.model.analytic import CAUSES, CYCLES

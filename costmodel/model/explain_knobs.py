@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from costmodel.features.core.batching import in_chunks
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 from costmodel.lowering.tabulate import tables_of
 from costmodel.model.explain import run_once
 from costmodel.model.model import Model

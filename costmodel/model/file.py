@@ -13,7 +13,7 @@ from costmodel import files
 from costmodel.errors import CostModelError, suggestion
 from costmodel.features.sets import Features
 from costmodel.files import PathLike
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 from costmodel.model.architecture import Architecture
 from costmodel.model.model import Design, Model
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from costmodel.errors import CostModelError, log
 from costmodel.graph.keys import canonical
-from costmodel.target import Target
+from costmodel.hardware.target import Target
 
 if TYPE_CHECKING:
     from costmodel.model.model import Model

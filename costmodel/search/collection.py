@@ -13,15 +13,16 @@ import numpy as np
 from costmodel import files
 from costmodel.errors import CostModelError, log
 from costmodel.graph.graph import Graph
-from costmodel.hardware import Hardware, is_outdated, load_hardware
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import is_outdated, load_hardware
+from costmodel.hardware.origin import description
+from costmodel.hardware.target import Target
 from costmodel.measure import Runner
-from costmodel.origin import description
 from costmodel.search.definitions import Definitions
 from costmodel.search.journal import Journal
 from costmodel.search.knobs import NoValidScheduleError
 from costmodel.search.rules import Rule
 from costmodel.search.sampling import sample_schedules
-from costmodel.target import Target
 
 
 class Collected(NamedTuple):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 from costmodel.schedule.sketch import Sketch
 from costmodel.search.knobs import Knobs
 

@@ -8,7 +8,9 @@ import numpy as np
 from costmodel.errors import CostModelError, suggestion
 from costmodel.files import PathLike
 from costmodel.graph.graph import Graph
-from costmodel.hardware import Hardware, load_hardware, target_of
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import load_hardware, target_of
+from costmodel.hardware.target import Target
 from costmodel.model.file import load_model
 from costmodel.model.model import Model
 from costmodel.schedule.sketch import Sketch
@@ -19,7 +21,6 @@ from costmodel.search.objective import Objective
 from costmodel.search.pool import Candidate, Pool
 from costmodel.search.rules import Rule
 from costmodel.search.space import Given, Space
-from costmodel.target import Target
 
 Method = Callable[[Pool], None]
 DEFAULT = "gradient"

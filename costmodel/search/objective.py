@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from costmodel.features import extract, on_chip
-from costmodel.hardware import Hardware, check_kind
+from costmodel.hardware.description import Hardware, check_kind
 from costmodel.lowering.tables import Bucket, covering
 from costmodel.lowering.tabulate import SketchTables, tables_of
 from costmodel.model.model import Model

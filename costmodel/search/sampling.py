@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from costmodel.graph.graph import Graph
+from costmodel.hardware.target import Target
 from costmodel.schedule.family import Family, Placed, separated
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.search import knobs
@@ -13,7 +14,6 @@ from costmodel.search.knobs import NoValidScheduleError
 from costmodel.search.placing import ABSENT, Drawn, Placer, can_place
 from costmodel.search.rules import Rule
 from costmodel.search.space import Space
-from costmodel.target import Target
 
 Seed = int | np.random.Generator
 Path = tuple[int, ...]

@@ -11,7 +11,7 @@ from costmodel.errors import CostModelError, log
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import Record
 from costmodel.graph.labels import task_label
-from costmodel.hardware import continues
+from costmodel.hardware.machines import continues
 from costmodel.measure import Runner
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.evolution import mutated

@@ -13,7 +13,7 @@ from costmodel.errors import CostModelError, suggestion
 from costmodel.files import PathLike, read_text
 from costmodel.graph.dtypes import bytes_of
 from costmodel.graph.expr import Binary, Expr, Load
-from costmodel.hardware import Count
+from costmodel.hardware.description import Count
 from costmodel.tiling.isl import Tree, read_tree
 from costmodel.tiling.kernel import Array, Constraint, Conv, Kernel, Loop, Range, Statement, Symbolic
 from costmodel.tiling.statements import factors, is_matrix_product, statement_of

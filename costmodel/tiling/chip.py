@@ -6,7 +6,8 @@ from fractions import Fraction
 
 from costmodel import config
 from costmodel.errors import CostModelError
-from costmodel.hardware import Hardware, load_hardware
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import load_hardware
 
 SCOPES = ("GM", "UB", "L1", "L0A", "L0B", "L0C")
 CUBE_SCOPES = SCOPES[3:]

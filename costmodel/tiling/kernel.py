@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from costmodel.config import Config
-from costmodel.hardware import Count
+from costmodel.hardware.description import Count
 
 Key = tuple[int, int]
 """An axis: its band, and its position in the band."""

@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from costmodel.graph.expr import Axis
 from costmodel.graph.tensor import Operation
-from costmodel.hardware import Hardware
+from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
 from costmodel.schedule.scalar import Value
 from costmodel.schedule.sketch import Sketch

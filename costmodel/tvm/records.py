@@ -20,8 +20,8 @@ from costmodel.formats.work_folder import UNMEASURED
 from costmodel.graph.graph import Graph
 from costmodel.graph.keys import canonical
 from costmodel.graph.labels import task_label
+from costmodel.hardware.target import Target, as_target
 from costmodel.schedule.sketch import Schedule
-from costmodel.target import Target, as_target
 from costmodel.tvm.exporting import export_schedule
 from costmodel.tvm.folders import open_database
 from costmodel.tvm.targets import export_target

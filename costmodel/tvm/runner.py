@@ -15,9 +15,9 @@ from tvm.s_tir.meta_schedule.builder import BuilderInput
 from tvm.support.popen_pool import PopenWorker
 
 from costmodel.errors import CostModelError
+from costmodel.hardware.host import host_hardware
 from costmodel.lowering.layout import packings
 from costmodel.lowering.lower import nest_of
-from costmodel.measure.host import host_hardware
 from costmodel.measure.reads import check_reads
 from costmodel.measure.reference import Inputs, reference
 from costmodel.measure.results import Measurement

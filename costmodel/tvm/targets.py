@@ -6,9 +6,9 @@ from typing import Any
 import tvm
 
 from costmodel.errors import CostModelError
-from costmodel.hardware import known_hardware
-from costmodel.measure.host import host_hardware
-from costmodel.target import Target, as_target
+from costmodel.hardware.host import host_hardware
+from costmodel.hardware.machines import known_hardware
+from costmodel.hardware.target import Target, as_target
 
 
 @lru_cache(maxsize=64)

@@ -17,20 +17,14 @@ from costmodel.errors import CostModelError, suggestion
 from costmodel.features import on_chip
 from costmodel.features.physics_gpu import WIDE_WARP
 from costmodel.features.sets import Features, Machine
-from costmodel.hardware import (
-    Hardware,
-    assumed_hardware,
-    check_kind,
-    check_number,
-    load_hardware,
-    shared_allocation,
-    usable_cores,
-)
+from costmodel.hardware.description import Hardware, check_kind, check_number
+from costmodel.hardware.machines import assumed_hardware, load_hardware, shared_allocation
+from costmodel.hardware.target import Target
 from costmodel.lowering.tables import covering
 from costmodel.lowering.tabulate import SketchTables, tables_of
 from costmodel.lowering.walks import WARP
 from costmodel.schedule.sketch import Sketch
-from costmodel.target import Target
+from costmodel.workers import usable_cores
 
 Kernel = Callable[[SketchTables, Array], Any]
 """From tables and knobs `[knob, N]` to arrays whose first axis is N."""

@@ -3,10 +3,9 @@
 import os
 
 from costmodel import files
-from costmodel.hardware import Hardware
-from costmodel.measure import host_hardware, host_target
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.host import detect, host_hardware, host_target
 from costmodel.measure.compiler import find_compiler
-from costmodel.measure.host import detect
 
 
 def xeon(root):

@@ -12,8 +12,9 @@ from costmodel.graph import te
 from costmodel.graph.evaluate import evaluate, numpy_dtype
 from costmodel.graph.graph import Graph
 from costmodel.graph.workloads import workload
-from costmodel.hardware import load_hardware
-from costmodel.measure import build, c_source, host_target
+from costmodel.hardware.host import host_target
+from costmodel.hardware.machines import load_hardware
+from costmodel.measure import build, c_source
 from costmodel.measure.compiler import compile_library, find_compiler
 from costmodel.measure.worker import pointers
 from costmodel.schedule.sketch import Sketch

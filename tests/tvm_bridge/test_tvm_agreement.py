@@ -14,7 +14,7 @@ from tvm.s_tir.meta_schedule.builder import BuilderInput
 
 import costmodel
 from costmodel import CostModelError, Graph, Record, Sketch, Target, workload
-from costmodel.target_text import tags
+from costmodel.hardware.target_text import tags
 from costmodel.tvm import Builder, export_log, export_record, export_target, export_workload, import_workload
 from costmodel.tvm.folders import read_entries
 

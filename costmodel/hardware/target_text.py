@@ -183,5 +183,5 @@ def _of_table(table: dict[str, Any]) -> str:
 @cache
 def tags() -> dict[str, str]:
     """The target that each of TVM's tags stands for."""
-    groups = tomllib.loads((Path(__file__).parent / "configs" / "tags.toml").read_text(encoding="utf-8"))
+    groups = tomllib.loads((Path(__file__).parent.parent / "configs" / "tags.toml").read_text(encoding="utf-8"))
     return {tag: text for text, names in groups.items() for tag in names}

@@ -11,8 +11,9 @@ import msgspec
 
 from costmodel import config, files
 from costmodel.files import PathLike
-from costmodel.hardware import Hardware, known_hardware, load_hardware, target_of
-from costmodel.target import Target
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import known_hardware, load_hardware, target_of
+from costmodel.hardware.target import Target
 
 _MARK = "# The machine that costmodel timed these logs on.\n"
 

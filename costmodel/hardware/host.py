@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from costmodel.errors import CostModelError
-from costmodel.hardware import Hardware
-from costmodel.target import Limits, Target
+from costmodel.hardware.description import Hardware
+from costmodel.hardware.target import Limits, Target
 
 _ARM_PARTS = {
     "0x41": {

@@ -1,30 +1,22 @@
-"""Machines: the fuller description that a log's target cannot give."""
+"""Shipped and users' descriptions: loading one, and matching it with a target."""
 
-import importlib
-import numbers
 import os
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 
-from costmodel import config, target_text
+from costmodel import config
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike
-from costmodel.target import Limits, Target
-from costmodel.vector_units import vector_unit
+from costmodel.hardware import target_text
+from costmodel.hardware.description import GPU_PARAMETERS, Hardware
+from costmodel.hardware.host import host_hardware
+from costmodel.hardware.target import Limits, Target
+from costmodel.hardware.vector_units import vector_unit
 
-LARGEST = 1e18
-"""No number of a description is larger, so that each fits a float32."""
-
-_PARAMETERS = (
-    "cores", "clock_ghz", "vector_bytes", "vector_registers", "flops_per_cycle", "cache_line_bytes", "l1_bytes",
-    "l2_bytes", "memory_gb_per_s",
-)  # fmt: skip
-_GPU_PARAMETERS = ("threads_per_core", "blocks_per_core", "registers_per_core")
-_CAPACITIES = ("ub_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes")
 _TARGETS = {
     "a100": "cuda -arch=sm_80",
     "k80": "cuda -arch=sm_37",
@@ -41,67 +33,6 @@ _TARGETS = {
 
 _ALIASES = {"platinum-8272l": "platinum-8272", "platinum-8272cl": "platinum-8272"}
 _WIDE_WARP_BYTES = 256
-Count = Annotated[int, msgspec.Meta(gt=0)]
-Capacity = Annotated[int, msgspec.Meta(ge=0)]
-Rate = Annotated[float, msgspec.Meta(gt=0)]
-
-
-class Hardware(config.Config, frozen=True, kw_only=True):
-    """A machine. On a GPU a core is a multiprocessor and a vector is a warp."""
-
-    name: str
-    kind: Literal["cpu", "gpu", "npu"] = "cpu"
-    cores: Count = 8
-    clock_ghz: Rate = 3.0
-    vector_bytes: Count = 32
-    vector_registers: Count = 16
-    """Vector registers a core; on a GPU, the most registers that one thread may have."""
-    flops_per_cycle: Rate = 32.0
-    """Peak float32 operations a core and cycle, with a multiply-add counted as two."""
-    cache_line_bytes: Count = 64
-    l1_bytes: Count = 32 * 1024
-    """First-level cache a core; on a GPU, shared memory a core; on an NPU, the buffer that stages cube operands."""
-    l2_bytes: Count = 512 * 1024
-    """Second-level cache a core; on a GPU, that of the whole device."""
-    l3_bytes: Count = 16 * 1024 * 1024
-    memory_gb_per_s: Rate = 40.0
-    threads_per_core: Count = 1
-    blocks_per_core: Count = 1
-    registers_per_core: Count = 65536
-    """GPU only: 32-bit registers shared by a core's threads."""
-    ub_bytes: Capacity = 0
-    """NPU only, as are the rest: the vector unit's buffer."""
-    l0a_bytes: Capacity = 0
-    l0b_bytes: Capacity = 0
-    l0c_bytes: Capacity = 0
-    """The cube unit's buffers for its two operands and its result."""
-    block_bytes: Annotated[int, msgspec.Meta(gt=0, le=1024)] = 32
-    """The alignment of on-chip data, and the least that a core can store on its own."""
-    cube_size: Count = 16
-    least_core_elements: Count = 256
-    """The least work that is worth a core."""
-    target: str | msgspec.UnsetType = msgspec.UNSET
-    """What kernels for it are compiled for, such as `metal` or `cuda -arch=sm_90`. See `compiled_for`."""
-
-    def __post_init__(self) -> None:
-        for name in self.__struct_fields__:
-            if name not in ("name", "kind", "target"):
-                check_number(name, getattr(self, name))
-        if self.target:
-            check_kind(self, Target.parse(self.target))
-
-    def parameters(self) -> dict[str, float]:
-        """The numbers that the `analytic` features read. Pass such a dict as `hardware` to differentiate by them."""
-        own = _GPU_PARAMETERS if self.kind == "gpu" else ("l3_bytes",)
-        return {name: float(getattr(self, name)) for name in (*_PARAMETERS, *own)}
-
-
-def check_number(name: str, value: Any) -> None:
-    """Refuse a value that this field or parameter of a machine cannot have."""
-    least = "at least" if name in _CAPACITIES else "above"
-    number: Any = value if isinstance(value, numbers.Real) else -1
-    if not 0 <= number <= LARGEST or not (number or name in _CAPACITIES):
-        raise CostModelError(f"The hardware's {name} is {value!r:.50}. Give a finite number {least} 0.")
 
 
 def compiled_for(hardware: Hardware) -> target_text.Spelling:
@@ -169,7 +100,7 @@ def load_hardware(name: "PathLike | Hardware | Mapping[str, Any]") -> Hardware:
     if str(name) in config.shipped("hardware"):
         return _shipped(str(name))
     if name == "host" and not os.path.isfile(name):
-        return importlib.import_module("costmodel.measure.host").host_hardware()  # which builds on this module
+        return host_hardware()
     path = config.locate(name, "hardware", also=["host"])
     table, text = config.read(path, "hardware")
     return _of_table({"name": path.stem} | table, str(path), text)
@@ -192,7 +123,7 @@ def as_first_shipped(name: str) -> Hardware:
 
 def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
     """A dict such as `Hardware.parameters()` gives, as a file would hold it."""
-    table: dict[str, Any] = {"name": "custom", "kind": "cpu" if given.keys().isdisjoint(_GPU_PARAMETERS) else "gpu"}
+    table: dict[str, Any] = {"name": "custom", "kind": "cpu" if given.keys().isdisjoint(GPU_PARAMETERS) else "gpu"}
     for key, value in given.items():
         value = value.item() if getattr(value, "shape", None) == () else value
         table[key] = int(value) if isinstance(value, float) and value.is_integer() else value
@@ -235,16 +166,3 @@ def assumed_hardware(target: Target, fallback: Hardware | None = None) -> Hardwa
     if says_width and fallback.vector_bytes != generic.vector_bytes:
         return generic
     return msgspec.structs.replace(fallback, cores=generic.cores) if "num-cores" in target.options else fallback
-
-
-def check_kind(hardware: Hardware, target: Target) -> None:
-    if (hardware.kind == "gpu") != target.gpu:
-        raise CostModelError(
-            f"The hardware {hardware.name!r} is a {hardware.kind.upper()}, but the schedule's target is "
-            f"{target.kind!r}. Give a description of the machine that the schedule is for."
-        )
-
-
-def usable_cores() -> int:
-    """How many logical cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

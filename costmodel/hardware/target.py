@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from costmodel import target_text
 from costmodel.errors import CostModelError
-from costmodel.target_text import GPU_KINDS, Spelling
+from costmodel.hardware import target_text
+from costmodel.hardware.target_text import GPU_KINDS, Spelling
 
 _USUAL_CORES = 8
 _GPUS = {
