@@ -47,7 +47,7 @@ def tune_ours(name: str, options: argparse.Namespace) -> tuple[Record, dict[str,
 def retime_ours(record: Record) -> float:
     """As the peer's kernel is called: on arrays that exist already, with any weights packed already."""
     from costmodel.formats.catalog import Catalog
-    from costmodel.measure import build
+    from costmodel.measure.kernel import build
     from costmodel.measure.worker import aligned, pointers
 
     kernel, rng = build(Catalog().schedule(record)), np.random.default_rng(0)

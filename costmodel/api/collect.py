@@ -15,7 +15,8 @@ from costmodel.graph.graph import Graph
 from costmodel.graph.labels import task_label
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.target import Target
-from costmodel.measure import Inputs, Runner
+from costmodel.measure.reference import Inputs
+from costmodel.measure.results import Runner
 from costmodel.search.collection import Collected, fill, keep_tasks, machine_folder
 from costmodel.search.rules import Rule
 from costmodel.workers import share_gpu

@@ -15,7 +15,8 @@ from costmodel.graph.labels import task_label
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.host import host_hardware, host_target
 from costmodel.hardware.target import Target
-from costmodel.measure import Inputs, Measurement, Runner, measurements
+from costmodel.measure.reference import Inputs
+from costmodel.measure.results import Measurement, Runner, measurements
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.collection import Collected, host_suffix, log_name, machine_folder
 

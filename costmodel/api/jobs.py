@@ -15,7 +15,9 @@ from costmodel.hardware.description import Hardware, check_kind
 from costmodel.hardware.host import host_hardware, host_target
 from costmodel.hardware.machines import generic_hardware, known_hardware, load_hardware, target_of
 from costmodel.hardware.target import Target, as_target
-from costmodel.measure import CRunner, Inputs, Runner
+from costmodel.measure.reference import Inputs
+from costmodel.measure.results import Runner
+from costmodel.measure.runner import CRunner
 
 Source = Graph | Task | PathLike
 Sources = Source | Iterable[Source]

@@ -15,6 +15,8 @@ import numpy as np
 
 from costmodel import files
 from costmodel.api.jobs import Packing, Sources, opened, plan
+from costmodel.codegen.reads import check_reads
+from costmodel.codegen.source import c_source
 from costmodel.errors import CostModelError, log, require
 from costmodel.files import PathLike
 from costmodel.formats.log import ERRORS, Record
@@ -22,7 +24,9 @@ from costmodel.graph.graph import Graph
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.origin import save_beside
 from costmodel.hardware.target import Target
-from costmodel.measure import Inputs, Kernel, Runner, build, c_source, check_reads
+from costmodel.measure.kernel import Kernel, build
+from costmodel.measure.reference import Inputs
+from costmodel.measure.results import Runner
 from costmodel.model.file import load_model
 from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from costmodel.codegen.reads import stray_read
+from costmodel.codegen.source import generate
 from costmodel.errors import CostModelError
 from costmodel.graph.evaluate import checked, numpy_dtype
 from costmodel.measure.compiler import compile_library, find_compiler, scratch_folder
-from costmodel.measure.reads import stray_read
-from costmodel.measure.source import generate
 from costmodel.measure.worker import aligned, pointers
 from costmodel.schedule.sketch import Schedule
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from costmodel.codegen.reads import check_reads, stray_read
 from costmodel.errors import CostModelError, suggestion
 from costmodel.graph.dtypes import HALVES, is_float, range_of
 from costmodel.graph.evaluate import checked, evaluate, numpy_dtype
 from costmodel.graph.expr import Load, walk
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Tensor
-from costmodel.measure.reads import check_reads, stray_read
 
 _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _MOST_ITERATIONS = 1 << 46

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from costmodel.codegen.source import Packer, check_cpu, generate
 from costmodel.errors import CostModelError
 from costmodel.graph.graph import Graph
 from costmodel.hardware.host import host_hardware
@@ -26,7 +27,6 @@ from costmodel.measure.compiler import (
 )
 from costmodel.measure.reference import Inputs, reference
 from costmodel.measure.results import Measurement
-from costmodel.measure.source import Packer, check_cpu, generate
 from costmodel.schedule.sketch import Schedule
 
 _INSTANTIATION_ERROR, _COMPILE_ERROR, _BUILD_TIMEOUT = 1, 2, 6

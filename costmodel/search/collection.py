@@ -17,7 +17,7 @@ from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import is_outdated, load_hardware
 from costmodel.hardware.origin import description
 from costmodel.hardware.target import Target
-from costmodel.measure import Runner
+from costmodel.measure.results import Runner
 from costmodel.search.definitions import Definitions
 from costmodel.search.journal import Journal
 from costmodel.search.knobs import NoValidScheduleError

@@ -12,7 +12,7 @@ from costmodel.formats.log import ERRORS, Record, lines_of, parse_record, read_l
 from costmodel.graph.graph import Graph
 from costmodel.graph.keys import canonical
 from costmodel.graph.labels import task_label
-from costmodel.measure import Runner, measurements
+from costmodel.measure.results import Runner, measurements
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.definitions import Definitions
 

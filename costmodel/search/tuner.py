@@ -12,7 +12,7 @@ from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import Record
 from costmodel.graph.labels import task_label
 from costmodel.hardware.machines import continues
-from costmodel.measure import Runner
+from costmodel.measure.results import Runner
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.evolution import mutated
 from costmodel.search.journal import Journal

@@ -14,11 +14,11 @@ import tvm
 from tvm.s_tir.meta_schedule.builder import BuilderInput
 from tvm.support.popen_pool import PopenWorker
 
+from costmodel.codegen.reads import check_reads
 from costmodel.errors import CostModelError
 from costmodel.hardware.host import host_hardware
 from costmodel.lowering.layout import packings
 from costmodel.lowering.lower import nest_of
-from costmodel.measure.reads import check_reads
 from costmodel.measure.reference import Inputs, reference
 from costmodel.measure.results import Measurement
 from costmodel.measure.worker import RUN_ERROR, WRONG_ANSWER, mismatch

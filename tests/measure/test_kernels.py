@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from costmodel.codegen.source import c_source
 from costmodel.errors import CostModelError
 from costmodel.graph import te
 from costmodel.graph.evaluate import evaluate, numpy_dtype
@@ -14,8 +15,8 @@ from costmodel.graph.graph import Graph
 from costmodel.graph.workloads import workload
 from costmodel.hardware.host import host_target
 from costmodel.hardware.machines import load_hardware
-from costmodel.measure import build, c_source
 from costmodel.measure.compiler import compile_library, find_compiler
+from costmodel.measure.kernel import build
 from costmodel.measure.worker import pointers
 from costmodel.schedule.sketch import Sketch
 

@@ -10,8 +10,8 @@ import pytest
 
 import costmodel
 from costmodel import CostModelError, Graph, Hardware, Sketch, build, te
+from costmodel.codegen import source
 from costmodel.graph.evaluate import evaluate
-from costmodel.measure import source
 
 INTEGERS = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 FLOATS = ["float16", "float32", "float64"]

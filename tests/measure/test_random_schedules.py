@@ -11,7 +11,7 @@ from costmodel.graph import operators
 from costmodel.graph.workloads import workload
 from costmodel.hardware.host import host_target
 from costmodel.lowering.lower import nest_of
-from costmodel.measure import CRunner
+from costmodel.measure.runner import CRunner
 from costmodel.schedule.sketch import Sketch
 
 SEEDS = int(os.environ.get("COSTMODEL_RANDOM_SCHEDULES", "6"))

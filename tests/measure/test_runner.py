@@ -12,7 +12,8 @@ from costmodel.formats.log import ERRORS, read_log
 from costmodel.graph import te
 from costmodel.graph.graph import Graph
 from costmodel.graph.workloads import workload
-from costmodel.measure import CRunner, runner
+from costmodel.measure import runner
+from costmodel.measure.runner import CRunner
 from costmodel.schedule.sketch import Sketch
 
 GRAPH = workload("matmul", 8, 8, 8)

@@ -12,7 +12,7 @@ from costmodel import CostModelError, load_hardware, read_log, workload
 from costmodel.api.collect import collect
 from costmodel.cli import app
 from costmodel.files import claimed
-from costmodel.measure import Measurement
+from costmodel.measure.results import Measurement
 
 GRAPH = workload("matmul", n=16, m=16, k=16)
 SCRIPT = """

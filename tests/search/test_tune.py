@@ -13,7 +13,7 @@ from costmodel import CostModelError, read_log, workload
 from costmodel.api.tune import tune
 from costmodel.cli import app
 from costmodel.files import claimed
-from costmodel.measure import Measurement
+from costmodel.measure.results import Measurement
 
 GRAPH = workload("matmul", n=32, m=61, k=64)
 QUICK = {"evaluations": 192}

@@ -9,7 +9,7 @@ import pytest
 import costmodel
 from costmodel import CostModelError, Measurement, Sketch, te, workload
 from costmodel.hardware.origin import Origin
-from costmodel.measure import measurements
+from costmodel.measure.results import measurements
 
 GRAPH = workload("matmul", n=16, m=16, k=16)
 QUICK = {"method": "random", "evaluations": 32, "hardware": "epyc-zen3"}

@@ -8,13 +8,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from costmodel.codegen.linear import Linear, Quotient, Variable
+from costmodel.codegen.prelude import computed
+from costmodel.codegen.work import Element, Limit, Names, Work, elements, negative, specialised, varies
 from costmodel.graph.dtypes import bytes_of
 from costmodel.graph.evaluate import operator_of
 from costmodel.graph.expr import Call, Select, walk
 from costmodel.hardware.description import Hardware
-from costmodel.measure.linear import Linear, Quotient, Variable
-from costmodel.measure.prelude import computed
-from costmodel.measure.work import Element, Limit, Names, Work, elements, negative, specialised, varies
 
 _LATENCY = 8
 """Independent multiply-adds that keep a core busy."""

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from costmodel.codegen.linear import Linear, Variable
 from costmodel.graph.dtypes import bytes_of
 from costmodel.graph.expr import Const, Expr, rewrite, walk
 from costmodel.graph.tensor import Reducer
-from costmodel.measure.linear import Linear, Variable
 
 
 class Names:

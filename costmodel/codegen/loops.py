@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from costmodel.measure.expressions import below_zero
-from costmodel.measure.linear import Linear, Variable
-from costmodel.measure.prelude import Prelude
-from costmodel.measure.work import Limit
+from costmodel.codegen.expressions import below_zero
+from costmodel.codegen.linear import Linear, Variable
+from costmodel.codegen.prelude import Prelude
+from costmodel.codegen.work import Limit
 
 
 @dataclass(frozen=True)

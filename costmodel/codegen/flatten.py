@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from costmodel.codegen.linear import Linear, Variable
+from costmodel.codegen.reads import check_reads
+from costmodel.codegen.work import Buffer, Element, Limit, Names, Position, Work, negative
 from costmodel.errors import CostModelError
 from costmodel.graph.evaluate import evaluate_operation
 from costmodel.graph.expr import Axis, Binary, Const, Expr, Load, Select, cast, select, walk
@@ -14,9 +17,6 @@ from costmodel.lowering.index import Digit, Index
 from costmodel.lowering.layout import Packing, packings
 from costmodel.lowering.lower import nest_of
 from costmodel.lowering.nest import Block, Loop
-from costmodel.measure.linear import Linear, Variable
-from costmodel.measure.reads import check_reads
-from costmodel.measure.work import Buffer, Element, Limit, Names, Position, Work, negative
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.steps import Kind
 

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from costmodel.codegen.expressions import Printer, at_lane, below_zero, conjuncts
+from costmodel.codegen.linear import Linear, Variable
+from costmodel.codegen.loops import Code, Scope, bounds, guarded, joined, least, nested
+from costmodel.codegen.prelude import computed
+from costmodel.codegen.tiles import Tile
+from costmodel.codegen.work import Element, Negative, Position, Register, Work, varies
 from costmodel.graph.dtypes import bytes_of
 from costmodel.graph.expr import Const, Expr, Select, rewrite, select, walk
 from costmodel.graph.tensor import Reducer
-from costmodel.measure.expressions import Printer, at_lane, below_zero, conjuncts
-from costmodel.measure.linear import Linear, Variable
-from costmodel.measure.loops import Code, Scope, bounds, guarded, joined, least, nested
-from costmodel.measure.prelude import computed
-from costmodel.measure.tiles import Tile
-from costmodel.measure.work import Element, Negative, Position, Register, Work, varies
 
 _MOST_VERSIONS = 6
 _PARTIAL_SUMS = 4

@@ -3,16 +3,16 @@
 import re
 from typing import NamedTuple
 
+from costmodel.codegen.expressions import Printer
+from costmodel.codegen.flatten import Program
+from costmodel.codegen.loops import Code
+from costmodel.codegen.prelude import HELPERS, literal, stored_type
+from costmodel.codegen.stages import Function
+from costmodel.codegen.work import Buffer
 from costmodel.errors import CostModelError
 from costmodel.graph.tensor import Tensor
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.host import host_hardware
-from costmodel.measure.expressions import Printer
-from costmodel.measure.flatten import Program
-from costmodel.measure.loops import Code
-from costmodel.measure.prelude import HELPERS, literal, stored_type
-from costmodel.measure.stages import Function
-from costmodel.measure.work import Buffer
 from costmodel.schedule.sketch import Schedule
 
 _RESERVED = """alignas alignof asm auto bool break case char class const constexpr continue default delete do double

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Sequence
 
+from costmodel.codegen.expressions import Printer
+from costmodel.codegen.linear import Variable
+from costmodel.codegen.loops import Code, Scope, guarded, joined, nested
+from costmodel.codegen.microkernel import Microkernel
+from costmodel.codegen.prelude import stored_type
+from costmodel.codegen.tiles import Tile, plan
+from costmodel.codegen.work import Buffer, Names, Work
 from costmodel.hardware.description import Hardware
-from costmodel.measure.expressions import Printer
-from costmodel.measure.linear import Variable
-from costmodel.measure.loops import Code, Scope, guarded, joined, nested
-from costmodel.measure.microkernel import Microkernel
-from costmodel.measure.prelude import stored_type
-from costmodel.measure.tiles import Tile, plan
-from costmodel.measure.work import Buffer, Names, Work
 
 _ALIGNMENT = 64
 _STACK_BYTES = 64 * 1024

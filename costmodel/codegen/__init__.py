@@ -1,0 +1,1 @@
+"""A loop nest to C."""
