@@ -13,9 +13,9 @@ from jaxtyping import Array, Float
 from costmodel.errors import CostModelError
 from costmodel.features.core.nests import Nests, slog
 from costmodel.hardware.description import Hardware
+from costmodel.npu.sketches import FEATURE_NAMES as NAMES
+from costmodel.npu.sketches import OnChip, on_chip
 from costmodel.schedule.sketch import Sketch, Structure
-from costmodel.tiling.sketches import FEATURE_NAMES as NAMES
-from costmodel.tiling.sketches import OnChip, on_chip
 
 KEY = "on_chip"
 

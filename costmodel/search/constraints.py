@@ -25,7 +25,7 @@ class Margins:
         self._functions: list[jax.tree_util.Partial] = []
         self.names: list[str] = []
         if hardware.kind == "npu":
-            from costmodel.tiling.sketches import on_chip
+            from costmodel.npu.sketches import on_chip
 
             chip = on_chip(sketch, hardware)
             self._functions.append(jax.tree_util.Partial(type(chip).margins, chip))

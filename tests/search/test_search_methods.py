@@ -106,7 +106,7 @@ def test_when_a_constraint_rules_everything_out_it_is_named(model):
 
 
 def test_an_npus_memories_bound_the_tiles(model):
-    from costmodel.tiling.sketches import on_chip
+    from costmodel.npu.sketches import on_chip
 
     chip = msgspec.structs.replace(load_hardware("cloud"), l1_bytes=8192)
     sketch = tiled()

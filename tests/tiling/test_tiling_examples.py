@@ -6,10 +6,10 @@ import pytest
 from tiling_kernels import band, conv, cube, elementwise, pieces, row_sum, tree
 
 from costmodel import CostModelError, load_hardware
-from costmodel.tiling.chip import SCOPES, Chip
-from costmodel.tiling.constraints import allowed_tiles, divisible_factor
-from costmodel.tiling.cores import CoreBounds, adjust, core_bounds
-from costmodel.tiling.priority import raw_features, scores
+from costmodel.npu.analysis.constraints import allowed_tiles, divisible_factor
+from costmodel.npu.analysis.cores import CoreBounds, adjust, core_bounds
+from costmodel.npu.analysis.priority import raw_features, scores
+from costmodel.npu.chip import SCOPES, Chip
 
 
 def test_ranges_of_two_lengths_leave_two_candidates_and_a_symbolic_tile_is_a_variable():

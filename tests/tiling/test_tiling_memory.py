@@ -10,8 +10,8 @@ import pytest
 from tiling_kernels import conv, cube, elementwise, nest, tensors
 
 from costmodel import CostModelError
-from costmodel.tiling import memory
-from costmodel.tiling.chip import SCOPES
+from costmodel.npu import memory
+from costmodel.npu.chip import SCOPES
 
 
 def ceil(a, b):

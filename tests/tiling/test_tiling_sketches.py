@@ -8,9 +8,9 @@ from costmodel.api.tiling import analyze_tiling
 from costmodel.features.sets import Features
 from costmodel.model.architecture import Architecture
 from costmodel.model.model import Design, Model
+from costmodel.npu.sketches import FEATURE_NAMES, on_chip
 from costmodel.schedule.sketch import Sketch
 from costmodel.search.methods import find_schedules
-from costmodel.tiling.sketches import FEATURE_NAMES, on_chip
 
 CLOUD = load_hardware("cloud")
 

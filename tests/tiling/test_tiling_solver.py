@@ -6,9 +6,9 @@ from tiling_kernels import cube, elementwise, filter_gradient, nest, row_sum, te
 
 from costmodel import workload
 from costmodel.api.tiling import analyze_tiling
-from costmodel.search.tiling import solve
-from costmodel.tiling import memory
-from costmodel.tiling.constraints import refusals
+from costmodel.npu import memory
+from costmodel.npu.analysis.constraints import refusals
+from costmodel.npu.solver import solve
 
 
 def enumerated(report):

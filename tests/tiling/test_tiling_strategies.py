@@ -3,8 +3,8 @@ import pytest
 from tiling_kernels import conv, cube, elementwise, filter_gradient, nest, pieces, row_sum, tensors
 
 from costmodel import CostModelError
-from costmodel.tiling.constraints import allowed_tiles, allows
-from costmodel.tiling.cores import adjust, core_bounds
+from costmodel.npu.analysis.constraints import allowed_tiles, allows
+from costmodel.npu.analysis.cores import adjust, core_bounds
 
 
 def tiles(axis, level=1, outer=None):

@@ -17,9 +17,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from costmodel.errors import CostModelError
-from costmodel.tiling.analysis import Analysis
-from costmodel.tiling.buffers import Buffer
-from costmodel.tiling.chip import SCOPES, level_of
+from costmodel.npu.analysis.analysis import Analysis
+from costmodel.npu.analysis.buffers import Buffer
+from costmodel.npu.chip import SCOPES, level_of
 
 _UNPADDED, _FINAL, _DMA, _TRANSPOSE = range(4)
 _HALF = 24

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from costmodel.graph.affine import affine, constant_of
 from costmodel.graph.expr import Binary, Cast, Const, Expr, Load, Select, Var, walk
 from costmodel.graph.tensor import Tensor
-from costmodel.tiling.kernel import Access, Index, Loop, Statement
+from costmodel.npu.kernels.kernel import Access, Index, Loop, Statement
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from costmodel.tiling.axes import Axis
-from costmodel.tiling.kernel import Access, Kernel, Key, Statement, Symbolic
+from costmodel.npu.analysis.axes import Axis
+from costmodel.npu.kernels.kernel import Access, Kernel, Key, Statement, Symbolic
 
 
 @dataclass

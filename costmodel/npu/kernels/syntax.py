@@ -8,7 +8,7 @@ from costmodel.errors import CostModelError, suggestion
 from costmodel.graph import te
 from costmodel.graph.affine import affine
 from costmodel.graph.expr import Binary, Call, Cast, Expr, Load, Select, Var, as_expr, binary, negation
-from costmodel.tiling.kernel import SUPPORTED_EXTENTS, Array, Size, Symbolic
+from costmodel.npu.kernels.kernel import SUPPORTED_EXTENTS, Array, Size, Symbolic
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Lt: "<",

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from costmodel.search.tiling_estimate import Estimate
-from costmodel.tiling import memory
-from costmodel.tiling.analysis import Analysis
-from costmodel.tiling.axes import Axis
-from costmodel.tiling.constraints import allowed_tiles, allows
-from costmodel.tiling.priority import tiling_order
+from costmodel.npu import memory
+from costmodel.npu.analysis.analysis import Analysis
+from costmodel.npu.analysis.axes import Axis
+from costmodel.npu.analysis.constraints import allowed_tiles, allows
+from costmodel.npu.analysis.priority import tiling_order
+from costmodel.npu.estimate import Estimate
 
 MOST_TILINGS = 1 << 17
 """Of one level, that are enumerated."""

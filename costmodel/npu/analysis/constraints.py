@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from costmodel.errors import CostModelError
-from costmodel.tiling.axes import Axis, Rule
-from costmodel.tiling.kernel import Size
+from costmodel.npu.analysis.axes import Axis, Rule
+from costmodel.npu.kernels.kernel import Size
 
 
 @dataclass(frozen=True)

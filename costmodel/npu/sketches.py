@@ -20,17 +20,17 @@ from costmodel.graph.expr import Axis
 from costmodel.graph.tensor import Operation
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
+from costmodel.npu import memory
+from costmodel.npu.analysis.analysis import Analysis
+from costmodel.npu.chip import SCOPES, Chip
+from costmodel.npu.kernels.graphs import GraphReader
+from costmodel.npu.kernels.kernel import Key
 from costmodel.schedule.scalar import Value
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.stage import Division, Fusion, Iterator, Relation
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import BOUND, Kind
 from costmodel.schedule.tape import Symbol
-from costmodel.tiling import memory
-from costmodel.tiling.analysis import Analysis
-from costmodel.tiling.chip import SCOPES, Chip
-from costmodel.tiling.graphs import GraphReader
-from costmodel.tiling.kernel import Key
 
 FEATURE_NAMES = tuple(f"{scope.lower()}_{kind}_peak" for kind in ("plain", "aligned") for scope in SCOPES[1:])
 

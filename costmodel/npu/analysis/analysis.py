@@ -3,14 +3,14 @@
 import math
 
 from costmodel.errors import CostModelError
-from costmodel.tiling.axes import Axis, build_axes
-from costmodel.tiling.buffers import Buffer, build_timetable
-from costmodel.tiling.chip import CUBE_SCOPES, Chip
-from costmodel.tiling.kernel import Kernel
-from costmodel.tiling.marks import place_marks
-from costmodel.tiling.priority import assign_priorities
-from costmodel.tiling.roles import roles_of
-from costmodel.tiling.strategies import Strategies
+from costmodel.npu.analysis.axes import Axis, build_axes
+from costmodel.npu.analysis.buffers import Buffer, build_timetable
+from costmodel.npu.analysis.marks import place_marks
+from costmodel.npu.analysis.priority import assign_priorities
+from costmodel.npu.analysis.strategies import Strategies
+from costmodel.npu.chip import CUBE_SCOPES, Chip
+from costmodel.npu.kernels.kernel import Kernel
+from costmodel.npu.kernels.roles import roles_of
 
 LARGEST = 1 << 44
 """Of an extent or a buffer's bytes; it keeps every product in the memory inference within 64 bits."""

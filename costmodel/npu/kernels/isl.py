@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from costmodel.errors import CostModelError, require, suggestion
-from costmodel.tiling.kernel import SUPPORTED_EXTENTS, Loop, Range, Size, Symbolic
+from costmodel.npu.kernels.kernel import SUPPORTED_EXTENTS, Loop, Range, Size, Symbolic
 
 _STRING = r'"[^"]*"(?:\s*"[^"]*"(?!\s*:))*'
 _PARSERS = {"domain": "UnionSet", "filter": "UnionSet", "schedule": "MultiUnionPwAff", "extension": "UnionMap"}

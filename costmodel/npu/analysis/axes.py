@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from costmodel.errors import CostModelError, suggestion
-from costmodel.tiling.kernel import Kernel, Key, Loop, Range, Size, Symbolic
+from costmodel.npu.kernels.kernel import Kernel, Key, Loop, Range, Size, Symbolic
 
 
 @dataclass

@@ -5,8 +5,8 @@ from dataclasses import replace
 import msgspec
 
 from costmodel.errors import CostModelError
-from costmodel.tiling.kernel import Access, Array, Index, Kernel, Key, Loop, Range, Statement
-from costmodel.tiling.roles import roles_of
+from costmodel.npu.kernels.kernel import Access, Array, Index, Kernel, Key, Loop, Range, Statement
+from costmodel.npu.kernels.roles import roles_of
 
 _BLOCKED_LAYOUTS = {"NCHW": "NC1HWC0", "NHWC": "NHWC1C0"}
 

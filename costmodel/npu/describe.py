@@ -3,15 +3,15 @@
 from dataclasses import asdict
 from typing import Any
 
-from costmodel.tiling.analysis import Analysis
-from costmodel.tiling.axes import Axis
-from costmodel.tiling.blocking import unblocked_axes
-from costmodel.tiling.buffers import Step
-from costmodel.tiling.chip import SCOPES
-from costmodel.tiling.kernel import Size
-from costmodel.tiling.marks import classify
-from costmodel.tiling.priority import tiling_order
-from costmodel.tiling.verdict import Tiling
+from costmodel.npu.analysis.analysis import Analysis
+from costmodel.npu.analysis.axes import Axis
+from costmodel.npu.analysis.buffers import Step
+from costmodel.npu.analysis.marks import classify
+from costmodel.npu.analysis.priority import tiling_order
+from costmodel.npu.chip import SCOPES
+from costmodel.npu.kernels.blocking import unblocked_axes
+from costmodel.npu.kernels.kernel import Size
+from costmodel.npu.verdict import Tiling
 
 
 def _size(size: Size | None) -> int | str | None:

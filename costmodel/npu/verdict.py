@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from costmodel.errors import CostModelError
-from costmodel.tiling import memory
-from costmodel.tiling.analysis import LARGEST, Analysis
-from costmodel.tiling.axes import Axis, find_axis
-from costmodel.tiling.chip import SCOPES
-from costmodel.tiling.constraints import refusals
-from costmodel.tiling.cores import CoreBounds, adjust, core_bounds
-from costmodel.tiling.kernel import Key
+from costmodel.npu import memory
+from costmodel.npu.analysis.analysis import LARGEST, Analysis
+from costmodel.npu.analysis.axes import Axis, find_axis
+from costmodel.npu.analysis.constraints import refusals
+from costmodel.npu.analysis.cores import CoreBounds, adjust, core_bounds
+from costmodel.npu.chip import SCOPES
+from costmodel.npu.kernels.kernel import Key
 
 Tile = int | tuple[int, int]
 """A level-1 tile, or that and a level-0 tile."""

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from costmodel.tiling.analysis import Analysis
-from costmodel.tiling.axes import Axis
-from costmodel.tiling.constraints import refusals
-from costmodel.tiling.kernel import Key
-from costmodel.tiling.priority import tiling_order
+from costmodel.npu.analysis.analysis import Analysis
+from costmodel.npu.analysis.axes import Axis
+from costmodel.npu.analysis.constraints import refusals
+from costmodel.npu.analysis.priority import tiling_order
+from costmodel.npu.kernels.kernel import Key
 
 
 @dataclass(frozen=True)

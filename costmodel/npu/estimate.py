@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from costmodel.tiling.analysis import Analysis
-from costmodel.tiling.chip import level_of
-from costmodel.tiling.cores import is_parallel, least_shared_tile
+from costmodel.npu.analysis.analysis import Analysis
+from costmodel.npu.analysis.cores import is_parallel, least_shared_tile
+from costmodel.npu.chip import level_of
 
 TRANSFER_BYTES = 512
 """Starting a transfer costs as much as moving this many bytes."""

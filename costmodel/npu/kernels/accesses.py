@@ -14,10 +14,10 @@ from costmodel.files import PathLike, read_text
 from costmodel.graph.dtypes import bytes_of
 from costmodel.graph.expr import Binary, Expr, Load
 from costmodel.hardware.description import Count
-from costmodel.tiling.isl import Tree, read_tree
-from costmodel.tiling.kernel import Array, Constraint, Conv, Kernel, Loop, Range, Statement, Symbolic
-from costmodel.tiling.statements import factors, is_matrix_product, statement_of
-from costmodel.tiling.syntax import Syntax, parse_size
+from costmodel.npu.kernels.isl import Tree, read_tree
+from costmodel.npu.kernels.kernel import Array, Constraint, Conv, Kernel, Loop, Range, Statement, Symbolic
+from costmodel.npu.kernels.statements import factors, is_matrix_product, statement_of
+from costmodel.npu.kernels.syntax import Syntax, parse_size
 
 SUFFIX = ".accesses.toml"
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from fractions import Fraction
 
-from costmodel.tiling.axes import Axis
-from costmodel.tiling.buffers import Buffer
+from costmodel.npu.analysis.axes import Axis
+from costmodel.npu.analysis.buffers import Buffer
 
 _WEIGHTS = (2, 1, 3)
 _SCOPE_WEIGHTS = {"GM": 2, "UB": 1}

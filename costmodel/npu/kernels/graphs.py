@@ -8,8 +8,8 @@ from costmodel.graph.dtypes import bytes_of
 from costmodel.graph.expr import Axis, Binary, Call, Const, Expr, Load, Select, Var, rewrite, substitute, walk
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Tensor
-from costmodel.tiling.kernel import Array, Conv, Kernel, Loop, Range, Statement
-from costmodel.tiling.statements import factors, is_matrix_product, statement_of
+from costmodel.npu.kernels.kernel import Array, Conv, Kernel, Loop, Range, Statement
+from costmodel.npu.kernels.statements import factors, is_matrix_product, statement_of
 
 Place = tuple[Operation, Axis]
 """One operation's loop. Operations may share an `Axis` object, so that alone is not enough."""

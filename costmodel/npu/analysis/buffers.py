@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from costmodel.tiling.kernel import Access, Kernel, Key, Statement
-from costmodel.tiling.marks import TensorMarks
+from costmodel.npu.analysis.marks import TensorMarks
+from costmodel.npu.kernels.kernel import Access, Kernel, Key, Statement
 
 _VECTOR = ("GM", "UB")
 _OPERANDS = (("GM", "L1", "L0A"), ("GM", "L1", "L0B"))

@@ -4,11 +4,11 @@ import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 
 from costmodel.errors import CostModelError, log, suggestion
-from costmodel.tiling.axes import Axis, find_axis
-from costmodel.tiling.chip import Chip
-from costmodel.tiling.constraints import Edit
-from costmodel.tiling.kernel import Constraint, Conv, Kernel, Key, Symbolic
-from costmodel.tiling.marks import TensorMarks
+from costmodel.npu.analysis.axes import Axis, find_axis
+from costmodel.npu.analysis.constraints import Edit
+from costmodel.npu.analysis.marks import TensorMarks
+from costmodel.npu.chip import Chip
+from costmodel.npu.kernels.kernel import Constraint, Conv, Kernel, Key, Symbolic
 
 _WHOLE_IN_CONV = ("kh", "kw", "C0", "C0_in", "C0_out")
 

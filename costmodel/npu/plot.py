@@ -4,7 +4,7 @@ from pathlib import Path
 
 from costmodel import files
 from costmodel.errors import CostModelError, require
-from costmodel.tiling.verdict import Tiling
+from costmodel.npu.verdict import Tiling
 
 
 def plot_memory(tiling: Tiling, path: files.PathLike) -> None:

@@ -1,0 +1,1 @@
+"""Tiling analysis for accelerators with explicit on-chip memory."""

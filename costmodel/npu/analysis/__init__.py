@@ -1,0 +1,1 @@
+"""A kernel's axes and buffers, and the rules that narrow each axis's tiles."""

@@ -1,1 +1,0 @@
-"""Tiling analysis for accelerators whose on-chip memories are managed by the program."""
