@@ -28,7 +28,7 @@ from tvm.support.popen_pool import PopenPoolExecutor
 
 from costmodel import CostModelError, workload
 from costmodel.tvm import Builder, CostModel, export_workload, without_tensor_intrinsics
-from costmodel.tvm.folders import open_database
+from costmodel.tvm.meta_schedule.folders import open_database
 
 TRIALS = 40
 FAMILIES = (

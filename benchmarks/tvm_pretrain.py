@@ -25,8 +25,8 @@ from costmodel.training.dataset import Dataset, TaskId
 from costmodel.training.loop import fit
 from costmodel.training.recipe import Recipe, Training
 from costmodel.tvm import export_schedule, export_target
-from costmodel.tvm.datasets import read_work_folder
-from costmodel.tvm.stores import context_for, store_rows
+from costmodel.tvm.meta_schedule.datasets import read_work_folder
+from costmodel.tvm.meta_schedule.stores import context_for, store_rows
 
 RECIPE = Recipe(
     name="x86-metaschedule",

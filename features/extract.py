@@ -25,8 +25,8 @@ from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Features, Machine
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.target import Target
-from costmodel.lowering.tables import covering
-from costmodel.lowering.tabulate import FamilyTables, ScheduleTables, SketchTables, all_lowered, tables_of
+from costmodel.lowering.tabulation.tables import covering
+from costmodel.lowering.tabulation.tabulate import FamilyTables, ScheduleTables, SketchTables, all_lowered, tables_of
 from costmodel.schedule.family import Placed, families_of
 from costmodel.schedule.sketch import Schedule
 

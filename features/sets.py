@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from costmodel.config import Config
 from costmodel.errors import CostModelError, suggestion
-from costmodel.features import analytic, ansor, loop_block, on_chip, tir
+from costmodel.features import ansor, loop_block, on_chip, tir
+from costmodel.features.analytic import columns as analytic
 from costmodel.features.core.nests import Nests
 
 Machine = Mapping[str, Any]

@@ -10,7 +10,7 @@ import costmodel
 from costmodel import CostModelError, Record, Sketch
 from costmodel.api.explain import _moves, explain, explain_log
 from costmodel.cli import app
-from costmodel.features.analytic import PER
+from costmodel.features.analytic.columns import PER
 from costmodel.features.sets import Features
 from costmodel.model.analytic import CYCLES
 from costmodel.model.architecture import Architecture

@@ -14,10 +14,10 @@ from costmodel.features import extract
 from costmodel.features.core.batching import machine_of
 from costmodel.features.core.families import Buckets
 from costmodel.features.sets import Features
-from costmodel.graph import operators
-from costmodel.lowering import tabulate
+from costmodel.graph.workloads import operators
 from costmodel.lowering.lower import nest_of
-from costmodel.lowering.tables import Bucket, covering
+from costmodel.lowering.tabulation import tabulate
+from costmodel.lowering.tabulation.tables import Bucket, covering
 from costmodel.schedule.family import Family, families_of, merged
 
 EVERYTHING = Features(sets=("ansor", "loop_block", "analytic"))

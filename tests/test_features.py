@@ -16,10 +16,10 @@ from costmodel.features.core.batching import in_chunks, machine_of
 from costmodel.features.sets import Features
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import parse_record
-from costmodel.lowering.limits import exceeded
 from costmodel.lowering.lower import nest_of
-from costmodel.lowering.tables import covering
-from costmodel.lowering.tabulate import tables_of
+from costmodel.lowering.tabulation.limits import exceeded
+from costmodel.lowering.tabulation.tables import covering
+from costmodel.lowering.tabulation.tabulate import tables_of
 from costmodel.training.featurizing import featurize_schedules
 
 EVERYTHING = Features(sets=("ansor", "loop_block", "analytic"))

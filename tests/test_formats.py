@@ -15,7 +15,7 @@ from costmodel import CostModelError, files
 from costmodel.formats import batches, node_graph
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import MAX_LINE, parse_record
-from costmodel.lowering.tabulate import tables_of
+from costmodel.lowering.tabulation.tabulate import tables_of
 
 KEY = json.dumps(["costmodel.matmul", 8, 16, 4, "float32", False, None])
 

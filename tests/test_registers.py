@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from costmodel.features.core import registers
-from costmodel.lowering.program import LANES, assemble
-from costmodel.schedule import scalar
-from costmodel.schedule.batch import Batch
-from costmodel.schedule.tape import Tape
+from costmodel.lowering.tabulation.program import LANES, assemble
+from costmodel.schedule.integers import scalar
+from costmodel.schedule.integers.batch import Batch
+from costmodel.schedule.integers.tape import Tape
 
 KNOBS, HEAD, LEVELS = 4, 128, 128
 run = jax.jit(registers.run)

@@ -14,7 +14,7 @@ from costmodel.formats.log import parse_record
 from costmodel.graph.evaluate import evaluate
 from costmodel.lowering.index import Digit
 from costmodel.lowering.lower import nest_of
-from costmodel.lowering.tabulate import family_tables
+from costmodel.lowering.tabulation.tabulate import family_tables
 from costmodel.schedule.family import Family
 
 GOLDEN = Path(__file__).parent / "data" / "golden"

@@ -9,12 +9,12 @@ import pytest
 
 import costmodel
 from costmodel import CostModelError, Target, load_hardware, workload
+from costmodel.features.analytic.gpu import resident_blocks
 from costmodel.features.core.batching import machine_of
-from costmodel.features.physics_gpu import resident_blocks
 from costmodel.formats.log import parse_record
 from costmodel.hardware.machines import assumed_hardware, target_of
-from costmodel.lowering.limits import exceeded, kernel_usage
 from costmodel.lowering.lower import nest_of
+from costmodel.lowering.tabulation.limits import exceeded, kernel_usage
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import pytest
 
 import costmodel
 from costmodel import CostModelError, Graph, Record, Sketch, te, workload
-from costmodel.cli.options import operator
+from costmodel.cli.common.options import operator
 from costmodel.formats.catalog import Catalog
-from costmodel.graph.labels import task_label
-from costmodel.graph.workloads import workload_of_key
+from costmodel.graph.workloads.labels import task_label
+from costmodel.graph.workloads.named import workload_of_key
 
 
 def elementwise(function):

@@ -9,7 +9,7 @@ import numpy as np
 
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
-from costmodel.graph.keys import canonical
+from costmodel.graph.workloads.keys import canonical
 from costmodel.hardware.description import Hardware
 
 RECORD = np.dtype(

@@ -18,7 +18,7 @@ from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import generic_hardware
 from costmodel.hardware.origin import Origin
 from costmodel.hardware.target import Target
-from costmodel.lowering.tabulate import FamilyTables
+from costmodel.lowering.tabulation.tabulate import FamilyTables
 from costmodel.schedule.sketch import Schedule
 from costmodel.training.dataset import RECORD, Dataset, TaskId, merged
 

@@ -12,7 +12,7 @@ from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.tasks import Task
 from costmodel.graph.graph import Graph
-from costmodel.graph.labels import task_label
+from costmodel.graph.workloads.labels import task_label
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.target import Target
 from costmodel.measure.reference import Inputs

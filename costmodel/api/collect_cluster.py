@@ -11,7 +11,7 @@ from costmodel.api.jobs import Job, runner_for
 from costmodel.cluster import Cluster, WorkerLostError
 from costmodel.errors import CostModelError, log
 from costmodel.formats.log import read_log
-from costmodel.graph.labels import task_label
+from costmodel.graph.workloads.labels import task_label
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.host import host_hardware, host_target
 from costmodel.hardware.target import Target

@@ -12,7 +12,7 @@ from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import read_log
-from costmodel.graph.labels import operation_of
+from costmodel.graph.workloads.labels import operation_of
 
 _DATA = Path(__file__).parent.parent / "assets" / "demo"
 

@@ -9,12 +9,12 @@ from costmodel.api.show import check_ansor, read_schedule
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.log import read_log
-from costmodel.graph.labels import task_label
+from costmodel.graph.workloads.labels import task_label
 from costmodel.hardware.description import Hardware, check_kind
 from costmodel.hardware.machines import assumed_hardware, generic_hardware, load_hardware
 from costmodel.hardware.origin import Origin
-from costmodel.lowering.limits import exceeded
 from costmodel.lowering.lower import nest_of
+from costmodel.lowering.tabulation.limits import exceeded
 from costmodel.model.explain import breakdown, constants, differences, knows, unfitted
 from costmodel.model.explain_knobs import Move, advise
 from costmodel.model.explain_plot import check_plot, plot_explanation

@@ -8,7 +8,7 @@ from typing import Any
 from costmodel.api.paths import listed
 from costmodel.errors import CostModelError
 from costmodel.formats.catalog import Catalog
-from costmodel.graph.labels import task_label
+from costmodel.graph.workloads.labels import task_label
 
 
 def labeller(tasks: Any) -> Callable[[str], str]:

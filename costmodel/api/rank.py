@@ -11,7 +11,7 @@ from costmodel.api.sources import Logs, Reading, Sources
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.tasks import Task, read_tasks
-from costmodel.graph.keys import canonical
+from costmodel.graph.workloads.keys import canonical
 from costmodel.model.provenance import check_trained_for, kind_of, task_digest, task_digests
 
 if TYPE_CHECKING:

@@ -15,10 +15,10 @@ from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import ERRORS, Record, lines_of, parse_record, read_log
 from costmodel.formats.tasks import Task, read_tasks
 from costmodel.formats.work_folder import FAILED, RECORDS, file_of, outcomes, seconds
-from costmodel.graph.keys import canonical
+from costmodel.graph.workloads.keys import canonical
 from costmodel.hardware.origin import Origin
-from costmodel.lowering.limits import exceeded
 from costmodel.lowering.lower import nest_of
+from costmodel.lowering.tabulation.limits import exceeded
 from costmodel.schedule.sketch import Schedule
 
 
@@ -73,7 +73,7 @@ def describe(
     if len(logs) != 1:
         raise CostModelError(f"--line picks a record of one log, and {len(logs)} were given. Name one log file.")
     if is_work_folder(logs[0]):
-        from costmodel.tvm.datasets import describe_record
+        from costmodel.tvm.meta_schedule.datasets import describe_record
 
         return [describe_record(Path(logs[0]).parent, line)]
     return [_one(logs[0], line, sets, reading)]

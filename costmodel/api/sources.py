@@ -78,7 +78,7 @@ class LogReader:
         from costmodel.training.featurizing import Featurized, Featurizer
 
         if self.work_folders:
-            from costmodel.tvm.datasets import read_work_folder
+            from costmodel.tvm.meta_schedule.datasets import read_work_folder
 
             return (Featurized(read_work_folder(folder, self.strict)) for folder in self.work_folders)
         if self._cluster:

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from costmodel.cli import options
-from costmodel.cli.output import emit, table
-from costmodel.cli.tasks import Packing, RunnerName, TargetText, What, read_sources
+from costmodel.cli.common import options
+from costmodel.cli.common.output import emit, table
+from costmodel.cli.common.tasks import Packing, RunnerName, TargetText, What, read_sources
 
 
 def command(

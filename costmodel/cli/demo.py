@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from costmodel.cli import options
-from costmodel.cli.output import emit, say, table
+from costmodel.cli.common import options
+from costmodel.cli.common.output import emit, say, table
 
 
 def command(

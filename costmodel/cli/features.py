@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from costmodel.cli import options
+from costmodel.cli.common import options
 from costmodel.errors import log
 
 

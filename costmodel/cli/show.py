@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from costmodel.cli import options
-from costmodel.cli.output import emit, say, table
+from costmodel.cli.common import options
+from costmodel.cli.common.output import emit, say, table
 
 _FLAGS = ("simple_access", "strictly_inlineable", "needs_multi_level_tiling", "output")
 

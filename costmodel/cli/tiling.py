@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from costmodel.cli import options
-from costmodel.cli.output import emit, say, table
+from costmodel.cli.common import options
+from costmodel.cli.common.output import emit, say, table
 from costmodel.errors import CostModelError
 
 
@@ -33,7 +33,7 @@ def command(
 ) -> None:
     """Analyse the tilings of a kernel for an accelerator with explicit on-chip memory."""
     from costmodel.api.tiling import analyze_tiling
-    from costmodel.graph.workloads import load_workloads
+    from costmodel.graph.workloads.named import load_workloads
 
     tiles = _tiles(tile) if tile else None
     for path in workloads or []:

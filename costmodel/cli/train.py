@@ -3,8 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
-from costmodel.cli import options
-from costmodel.cli.output import emit, say
+from costmodel.cli.common import options
+from costmodel.cli.common.output import emit, say
 
 
 def command(

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from costmodel import files
-from costmodel.cli import options
-from costmodel.cli.output import emit, say, table
-from costmodel.cli.tasks import Packing, RunnerName, TargetText, What, read_sources
+from costmodel.cli.common import options
+from costmodel.cli.common.output import emit, say, table
+from costmodel.cli.common.tasks import Packing, RunnerName, TargetText, What, read_sources
 from costmodel.errors import CostModelError, log
 
 _LESS_OPTIMISING = "xla_cpu_disable_slp_vectorizer,xla_cpu_disable_loop_unrolling,xla_cpu_optimize_for_size"
@@ -44,7 +44,7 @@ def command(
         files.check_output(save_model, "model", [model] if model else [])
     log.info("Loading the model...")
     from costmodel.api.tune import LOG, plot_format, tune
-    from costmodel.graph.labels import task_label
+    from costmodel.graph.workloads.labels import task_label
 
     if plot:
         plot_format(plot)

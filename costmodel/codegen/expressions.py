@@ -6,9 +6,9 @@ from collections import Counter
 from costmodel.codegen.linear import Linear, Variable
 from costmodel.codegen.prelude import Prelude, computed, literal, mask_of, wrapping
 from costmodel.codegen.work import Element, Negative, Position, Register, elements, specialised, varies
-from costmodel.graph.dtypes import HALVES, bytes_of, is_float, is_signed
 from costmodel.graph.evaluate import check_function
-from costmodel.graph.expr import COMPARISONS, LOGICAL, Binary, Call, Cast, Const, Expr, Not, Select, walk
+from costmodel.graph.expressions.dtypes import HALVES, bytes_of, is_float, is_signed
+from costmodel.graph.expressions.expr import COMPARISONS, LOGICAL, Binary, Call, Cast, Const, Expr, Not, Select, walk
 
 _SYMBOLS = {"and": "&&", "or": "||", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _HELPERS = {"min": "min", "max": "max", "//": "floordiv", "%": "floormod", "rem": "truncmod"}

@@ -13,7 +13,7 @@ from costmodel.formats import grouping
 from costmodel.formats.catalog import Catalog, Definitions, check_notes
 from costmodel.formats.log import CutShortError, Record, lines_of, parse_outcome, parse_record
 from costmodel.hardware.target import Target
-from costmodel.lowering.tabulate import FamilyTables, lowered
+from costmodel.lowering.tabulation.tabulate import FamilyTables, lowered
 from costmodel.schedule.family import Placed, merged, separated
 from costmodel.schedule.sketch import Structure
 from costmodel.schedule.state import State

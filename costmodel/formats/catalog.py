@@ -12,8 +12,8 @@ from costmodel.files import PathLike
 from costmodel.formats.log import Record
 from costmodel.formats.tasks import Task, read_tasks
 from costmodel.graph.graph import Graph
-from costmodel.graph.keys import canonical
-from costmodel.graph.workloads import load_workloads, registered, workload_of_key
+from costmodel.graph.workloads.keys import canonical
+from costmodel.graph.workloads.named import load_workloads, registered, workload_of_key
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.schedule.steps import open_knobs
 

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 
 from costmodel.errors import CostModelError
-from costmodel.graph import expr, reductions
-from costmodel.graph.affine import constant_of
-from costmodel.graph.expr import Axis, Expr, Load, Var
+from costmodel.graph import reductions
+from costmodel.graph.expressions import expr
+from costmodel.graph.expressions.affine import constant_of
+from costmodel.graph.expressions.expr import Axis, Expr, Load, Var
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Reducer, Tensor
 from costmodel.hardware.target import Limits

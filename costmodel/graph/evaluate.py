@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from costmodel.errors import CostModelError
-from costmodel.graph.dtypes import HALVES, is_float
-from costmodel.graph.expr import Axis, Binary, Call, Cast, Const, Expr, Load, Not, Select, walk
+from costmodel.graph.expressions.dtypes import HALVES, is_float
+from costmodel.graph.expressions.expr import Axis, Binary, Call, Cast, Const, Expr, Load, Not, Select, walk
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Reducer, Tensor
 

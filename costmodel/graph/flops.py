@@ -2,8 +2,8 @@
 
 import math
 
-from costmodel.graph.dtypes import is_float
-from costmodel.graph.expr import Binary, Expr, Load, Not, Select
+from costmodel.graph.expressions.dtypes import is_float
+from costmodel.graph.expressions.expr import Binary, Expr, Load, Not, Select
 from costmodel.graph.tensor import Operation
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from costmodel.graph.expr import Const, Expr, Load, Var, is_rounded, walk
+from costmodel.graph.expressions.expr import Const, Expr, Load, Var, is_rounded, walk
 from costmodel.graph.tensor import Operation
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from costmodel.graph.expr import Expr, Load, walk
+from costmodel.graph.expressions.expr import Expr, Load, walk
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation
 

@@ -15,14 +15,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from costmodel.errors import CostModelError
-from costmodel.graph import arithmetic, expr, reductions
-from costmodel.graph.affine import constant_of
-from costmodel.graph.arithmetic import as_index, operands, operate, truth
-from costmodel.graph.dtypes import bytes_of, holds, is_float
-from costmodel.graph.expr import Axis, Call, Expr, as_expr, binary
+from costmodel.graph import reductions
+from costmodel.graph.expressions import arithmetic, expr
+from costmodel.graph.expressions.affine import constant_of
+from costmodel.graph.expressions.arithmetic import as_index, operands, operate, truth
+from costmodel.graph.expressions.dtypes import bytes_of, holds, is_float
+from costmodel.graph.expressions.expr import Axis, Call, Expr, as_expr, binary
 from costmodel.graph.reductions import Reduction, comm_reducer, max_value, min_value, reduce_axis, several
 from costmodel.graph.tensor import Operation, Tensor
-from costmodel.graph.workloads import register_workload
+from costmodel.graph.workloads.named import register_workload
 
 __all__ = [
     "abs", "all", "any", "argmax", "argmin", "cast", "ceil", "comm_reducer", "compute", "const", "cos", "erf",

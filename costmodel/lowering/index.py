@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from costmodel.graph.dtypes import is_float
-from costmodel.graph.expr import Binary, Cast, Const, Expr, Var
-from costmodel.schedule.scalar import (
+from costmodel.graph.expressions.dtypes import is_float
+from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Var
+from costmodel.schedule.integers.scalar import (
     Value,
     ceildiv,
     choose,

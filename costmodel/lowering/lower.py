@@ -3,14 +3,14 @@
 from functools import lru_cache
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expr import Load
+from costmodel.graph.expressions.expr import Load
 from costmodel.graph.tensor import Operation
 from costmodel.lowering.frames import Frames, Slot, frames_of
 from costmodel.lowering.index import ZERO, Digit, Index, Term
 from costmodel.lowering.nest import Block, Guard, Loop, Nest
 from costmodel.lowering.region import Span, span_of, whole
 from costmodel.schedule import rewrites
-from costmodel.schedule.scalar import Value, choose, less, maximum, product
+from costmodel.schedule.integers.scalar import Value, choose, less, maximum, product
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.stage import Fusion, Iterator, Relation, Stage
 from costmodel.schedule.state import MAX_LOOPS, State

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from costmodel.graph.expr import COMPARISONS, Binary, Expr, render
+from costmodel.graph.expressions.expr import COMPARISONS, Binary, Expr, render
 from costmodel.lowering.index import Digit, Index, Term
 from costmodel.lowering.lower import nest_of
 from costmodel.lowering.nest import Block, Guard, Loop

@@ -5,9 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from costmodel.graph.expr import Binary, Cast, Const, Expr, Var
+from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Var
 from costmodel.lowering.index import ZERO, Digit, Index, Part, Term, constant, widen
-from costmodel.schedule.scalar import Value, ceildiv, choose, divides, equal, less, lowest, maximum, minimum, nonzero
+from costmodel.schedule.integers.scalar import (
+    Value,
+    ceildiv,
+    choose,
+    divides,
+    equal,
+    less,
+    lowest,
+    maximum,
+    minimum,
+    nonzero,
+)
 
 if TYPE_CHECKING:
     from costmodel.lowering.nest import Loop

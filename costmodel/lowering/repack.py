@@ -8,7 +8,7 @@ import numpy as np
 
 from costmodel.errors import CostModelError
 from costmodel.graph import te
-from costmodel.graph.expr import Expr, Load, rewrite
+from costmodel.graph.expressions.expr import Expr, Load, rewrite
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.lowering.layout import Packing, packings

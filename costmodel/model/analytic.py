@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from costmodel.errors import CostModelError
-from costmodel.features.analytic import PER, WORK
+from costmodel.features.analytic.columns import PER, WORK
 
 CAUSES = ("compute", "l1", "l2", "l3", "memory", "overhead")
 """On a GPU, `l1` is shared memory and there is no `l3`."""

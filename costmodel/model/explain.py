@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from costmodel.features import extract
-from costmodel.features.analytic import PER
+from costmodel.features.analytic.columns import PER
 from costmodel.features.core.batching import in_chunks, machine_of
 from costmodel.features.sets import Features
-from costmodel.graph.dtypes import bytes_of
+from costmodel.graph.expressions.dtypes import bytes_of
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
-from costmodel.lowering.tabulate import tables_of
+from costmodel.lowering.tabulation.tabulate import tables_of
 from costmodel.model.analytic import CAUSES, CYCLES
 from costmodel.model.architecture import Architecture
 from costmodel.model.model import Design, Model

@@ -9,7 +9,7 @@ import numpy as np
 
 from costmodel.features.core.batching import in_chunks
 from costmodel.hardware.description import Hardware
-from costmodel.lowering.tabulate import tables_of
+from costmodel.lowering.tabulation.tabulate import tables_of
 from costmodel.model.explain import run_once
 from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule

@@ -22,7 +22,7 @@ from costmodel.features.core.nests import Nests, stored
 from costmodel.features.sets import Features, Machine
 from costmodel.files import PathLike
 from costmodel.hardware.description import Hardware
-from costmodel.lowering.tabulate import FamilyTables, ScheduleTables, SketchTables, tables_of
+from costmodel.lowering.tabulation.tabulate import FamilyTables, ScheduleTables, SketchTables, tables_of
 from costmodel.model.architecture import Architecture
 from costmodel.model.provenance import check_trained_for
 from costmodel.schedule.family import Placed, families_of

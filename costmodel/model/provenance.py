@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from costmodel.errors import CostModelError, log
-from costmodel.graph.keys import canonical
+from costmodel.graph.workloads.keys import canonical
 from costmodel.hardware.target import Target
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from costmodel.graph.expr import Axis
+from costmodel.graph.expressions.expr import Axis
 from costmodel.graph.tensor import Operation
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
@@ -25,12 +25,12 @@ from costmodel.npu.analysis.analysis import Analysis
 from costmodel.npu.chip import SCOPES, Chip
 from costmodel.npu.kernels.graphs import GraphReader
 from costmodel.npu.kernels.kernel import Key
-from costmodel.schedule.scalar import Value
+from costmodel.schedule.integers.scalar import Value
+from costmodel.schedule.integers.tape import Symbol
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.stage import Division, Fusion, Iterator, Relation
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import BOUND, Kind
-from costmodel.schedule.tape import Symbol
 
 FEATURE_NAMES = tuple(f"{scope.lower()}_{kind}_peak" for kind in ("plain", "aligned") for scope in SCOPES[1:])
 

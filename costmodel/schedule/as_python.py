@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from costmodel.graph.workloads import LIBRARY
+from costmodel.graph.workloads.named import LIBRARY
 from costmodel.schedule import steps as step
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.stage import Iterator, Stage

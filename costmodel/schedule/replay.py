@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from costmodel.graph import te
-from costmodel.graph.expr import Axis, Const, Expr, Load, rewrite
+from costmodel.graph.expressions.expr import Axis, Const, Expr, Load, rewrite
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation
 from costmodel.schedule.stage import Factoring, Fusion, Iterator, Stage

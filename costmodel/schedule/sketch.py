@@ -15,11 +15,11 @@ from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.hardware.target import Target, as_target
 from costmodel.schedule import steps as step
+from costmodel.schedule.integers.tape import Tape
 from costmodel.schedule.replay import replayed
 from costmodel.schedule.stage import Iterator, Stage
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import Kind, Step
-from costmodel.schedule.tape import Tape
 
 if TYPE_CHECKING:
     from costmodel.schedule.family import Family

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from costmodel.graph.expr import Axis
+from costmodel.graph.expressions.expr import Axis
 from costmodel.graph.tensor import Operation
-from costmodel.schedule.scalar import Value, ceildiv, minimum, product
+from costmodel.schedule.integers.scalar import Value, ceildiv, minimum, product
 from costmodel.schedule.steps import BOUND, Kind
 
 

@@ -9,10 +9,10 @@ from costmodel.errors import CostModelError
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation
 from costmodel.schedule import rewrites, steps
-from costmodel.schedule.scalar import Arithmetic, Value, product
+from costmodel.schedule.integers.scalar import Arithmetic, Value, product
+from costmodel.schedule.integers.tape import Tape
 from costmodel.schedule.stage import Division, Factoring, Fusion, Iterator, Stage
 from costmodel.schedule.steps import Step
-from costmodel.schedule.tape import Tape
 
 MAX_STAGES = 2048
 MAX_LOOPS = 256

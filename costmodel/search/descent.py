@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Machine
-from costmodel.lowering.tabulate import SketchTables
+from costmodel.lowering.tabulation.tabulate import SketchTables
 from costmodel.model.model import Design, Weights
 from costmodel.search.lattice import Lattice
 

@@ -10,8 +10,8 @@ from costmodel import files
 from costmodel.errors import CostModelError, log
 from costmodel.formats.log import ERRORS, Record, lines_of, parse_record, read_log
 from costmodel.graph.graph import Graph
-from costmodel.graph.keys import canonical
-from costmodel.graph.labels import task_label
+from costmodel.graph.workloads.keys import canonical
+from costmodel.graph.workloads.labels import task_label
 from costmodel.measure.results import Runner, measurements
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.definitions import Definitions

@@ -6,11 +6,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from costmodel.errors import CostModelError
-from costmodel.schedule.scalar import limits
+from costmodel.schedule.integers.scalar import limits
+from costmodel.schedule.integers.tape import Symbol
 from costmodel.schedule.sketch import Sketch, Structure
 from costmodel.schedule.stage import Division
 from costmodel.schedule.steps import THREADS, Kind
-from costmodel.schedule.tape import Symbol
 from costmodel.search.lattice import Group, Lattice, lattice_of
 from costmodel.search.usage import Usage
 

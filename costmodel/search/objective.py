@@ -11,8 +11,8 @@ import numpy as np
 
 from costmodel.features import extract, on_chip
 from costmodel.hardware.description import Hardware, check_kind
-from costmodel.lowering.tables import Bucket, covering
-from costmodel.lowering.tabulate import SketchTables, tables_of
+from costmodel.lowering.tabulation.tables import Bucket, covering
+from costmodel.lowering.tabulation.tabulate import SketchTables, tables_of
 from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.search.constraints import Constraint, Margins

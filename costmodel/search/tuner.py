@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from costmodel.errors import CostModelError, log
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import Record
-from costmodel.graph.labels import task_label
+from costmodel.graph.workloads.labels import task_label
 from costmodel.hardware.machines import continues
 from costmodel.measure.results import Runner
 from costmodel.schedule.sketch import Schedule

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from costmodel.lowering import limits
-from costmodel.lowering.counts import Counter
 from costmodel.lowering.lower import lower
-from costmodel.schedule import tape
+from costmodel.lowering.tabulation import limits
+from costmodel.lowering.tabulation.counts import Counter
+from costmodel.schedule.integers import tape
+from costmodel.schedule.integers.scalar import Value
+from costmodel.schedule.integers.tape import Symbol
 from costmodel.schedule.rewrites import stored_values
-from costmodel.schedule.scalar import Value
 from costmodel.schedule.sketch import Sketch
-from costmodel.schedule.tape import Symbol
 
 _INSTRUCTIONS: dict[int, Callable[..., np.ndarray]] = {
     tape.FMA: lambda a, b, c: a * b + c,

@@ -11,7 +11,7 @@ from costmodel.workers import share_gpu
 
 _PUBLIC = {
     "Builder": "building",
-    "CostModel": "cost_model",
+    "CostModel": "meta_schedule.cost_model",
     "Runner": "runner",
     "export_log": "records",
     "export_record": "records",

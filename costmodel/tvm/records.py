@@ -18,12 +18,12 @@ from costmodel.formats.log import read_log
 from costmodel.formats.tasks import Task
 from costmodel.formats.work_folder import UNMEASURED
 from costmodel.graph.graph import Graph
-from costmodel.graph.keys import canonical
-from costmodel.graph.labels import task_label
+from costmodel.graph.workloads.keys import canonical
+from costmodel.graph.workloads.labels import task_label
 from costmodel.hardware.target import Target, as_target
 from costmodel.schedule.sketch import Schedule
 from costmodel.tvm.exporting import export_schedule
-from costmodel.tvm.folders import open_database
+from costmodel.tvm.meta_schedule.folders import open_database
 from costmodel.tvm.targets import export_target
 from costmodel.tvm.workloads import export_workload
 

@@ -15,14 +15,14 @@ from jaxtyping import Array, ArrayLike
 
 from costmodel.errors import CostModelError, suggestion
 from costmodel.features import on_chip
-from costmodel.features.physics_gpu import WIDE_WARP
+from costmodel.features.analytic.gpu import WIDE_WARP
 from costmodel.features.sets import Features, Machine
 from costmodel.hardware.description import Hardware, check_kind, check_number
 from costmodel.hardware.machines import assumed_hardware, load_hardware, shared_allocation
 from costmodel.hardware.target import Target
-from costmodel.lowering.tables import covering
-from costmodel.lowering.tabulate import SketchTables, tables_of
-from costmodel.lowering.walks import WARP
+from costmodel.lowering.tabulation.tables import covering
+from costmodel.lowering.tabulation.tabulate import SketchTables, tables_of
+from costmodel.lowering.tabulation.walks import WARP
 from costmodel.schedule.sketch import Sketch
 from costmodel.workers import usable_cores
 

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from costmodel.features.core.batching import streamed
-from costmodel.lowering.tables import Bucket, covering, layout_of
-from costmodel.lowering.tabulate import FamilyTables, ScheduleTables, side_by_side
+from costmodel.lowering.tabulation.tables import Bucket, covering, layout_of
+from costmodel.lowering.tabulation.tabulate import FamilyTables, ScheduleTables, side_by_side
 
 _STANDARD = (Bucket(24, 4, 4, 4, 1), Bucket(24, 8, 6, 6, 3))
 """Most schedules fit the first. Winograd's transforms, softmax and their like need the second."""

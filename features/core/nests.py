@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from costmodel.features.core import registers
-from costmodel.lowering.counts import COUNTS
-from costmodel.lowering.limits import Usage
-from costmodel.lowering.tables import Bucket, Tables, layout_of
-from costmodel.lowering.tabulate import ScheduleTables, SketchTables
+from costmodel.lowering.tabulation.counts import COUNTS
+from costmodel.lowering.tabulation.limits import Usage
+from costmodel.lowering.tabulation.tables import Bucket, Tables, layout_of
+from costmodel.lowering.tabulation.tabulate import ScheduleTables, SketchTables
 from costmodel.schedule.steps import Kind
 
 LARGEST = 1e30

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from costmodel.lowering.program import FIRST_KNOB, LANES, Program
-from costmodel.schedule import tape
+from costmodel.lowering.tabulation.program import FIRST_KNOB, LANES, Program
+from costmodel.schedule.integers import tape
 
 _INT_RANGE = 2.0**31 - 256
 _STEEPEST = 1e12

@@ -8,7 +8,7 @@ from costmodel.graph import evaluate as module
 from costmodel.graph import te
 from costmodel.graph.evaluate import evaluate
 from costmodel.graph.graph import Graph
-from costmodel.graph.workloads import workload
+from costmodel.graph.workloads.named import workload
 
 
 def convolved(data, weight):

@@ -12,7 +12,7 @@ from costmodel.errors import CostModelError
 from costmodel.graph import te
 from costmodel.graph.evaluate import evaluate, numpy_dtype
 from costmodel.graph.graph import Graph
-from costmodel.graph.workloads import workload
+from costmodel.graph.workloads.named import workload
 from costmodel.hardware.host import host_target
 from costmodel.hardware.machines import load_hardware
 from costmodel.measure.compiler import compile_library, find_compiler

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from costmodel.errors import CostModelError
-from costmodel.graph import operators
-from costmodel.graph.workloads import workload
+from costmodel.graph.workloads import operators
+from costmodel.graph.workloads.named import workload
 from costmodel.hardware.host import host_target
 from costmodel.lowering.lower import nest_of
 from costmodel.measure.runner import CRunner

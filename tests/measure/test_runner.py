@@ -11,7 +11,7 @@ from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import ERRORS, read_log
 from costmodel.graph import te
 from costmodel.graph.graph import Graph
-from costmodel.graph.workloads import workload
+from costmodel.graph.workloads.named import workload
 from costmodel.measure import runner
 from costmodel.measure.runner import CRunner
 from costmodel.schedule.sketch import Sketch

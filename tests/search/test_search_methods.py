@@ -7,8 +7,8 @@ import pytest
 
 from costmodel import CostModelError, Sketch, Target, load_hardware, workload
 from costmodel.features.sets import Features
-from costmodel.lowering.limits import exceeded
 from costmodel.lowering.lower import nest_of
+from costmodel.lowering.tabulation.limits import exceeded
 from costmodel.model.architecture import Architecture
 from costmodel.model.model import Design, Model
 from costmodel.search.methods import METHODS, find_schedules

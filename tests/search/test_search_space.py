@@ -10,8 +10,8 @@ from costmodel import CostModelError, Record, Sketch, Target, read_tasks, te, wo
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import parse_record
 from costmodel.graph.graph import Graph
-from costmodel.lowering.limits import exceeded
 from costmodel.lowering.lower import nest_of
+from costmodel.lowering.tabulation.limits import exceeded
 from costmodel.schedule import steps
 from costmodel.schedule.steps import Kind
 from costmodel.search import sample, sample_schedules, sketches

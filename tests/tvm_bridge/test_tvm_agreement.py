@@ -16,7 +16,7 @@ import costmodel
 from costmodel import CostModelError, Graph, Record, Sketch, Target, workload
 from costmodel.hardware.target_text import tags
 from costmodel.tvm import Builder, export_log, export_record, export_target, export_workload, import_workload
-from costmodel.tvm.folders import read_entries
+from costmodel.tvm.meta_schedule.folders import read_entries
 
 X = np.float32([0.5, 1.5, 2.5, -0.5, -2.5, 3.25])
 

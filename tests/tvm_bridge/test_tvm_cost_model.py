@@ -15,7 +15,7 @@ from costmodel.model.model import Design, Model
 from costmodel.search.sampling import sample_schedules
 from costmodel.training.metrics import pairwise
 from costmodel.tvm import Builder, CostModel, export_schedule, export_target, export_workload, without_tensor_intrinsics
-from costmodel.tvm.folders import read_entries
+from costmodel.tvm.meta_schedule.folders import read_entries
 
 GRAPH = workload("matmul", n=64, m=64, k=64)
 

@@ -9,7 +9,7 @@ from costmodel.formats.catalog import Catalog
 from costmodel.schedule.steps import Annotate, Kind
 from costmodel.search.sampling import sample_schedules
 from costmodel.tvm import export_log, export_record, export_schedule, export_target, export_workload
-from costmodel.tvm.stores import context_for
+from costmodel.tvm.meta_schedule.stores import context_for
 
 OPERATORS = {
     "matmul": {"n": 13, "m": 16, "k": 12, "bias": True, "activation": "relu"},

@@ -11,8 +11,8 @@ from costmodel import workload
 from costmodel.features.sets import FROM_TVM
 from costmodel.search.sampling import sample_schedules
 from costmodel.tvm import export_schedule, export_target, export_workload, without_tensor_intrinsics
-from costmodel.tvm.nests import read_stores
-from costmodel.tvm.stores import context_for, store_rows
+from costmodel.tvm.meta_schedule.nests import read_stores
+from costmodel.tvm.meta_schedule.stores import context_for, store_rows
 
 TARGET = tvm.target.Target({"kind": "llvm", "num-cores": 2})
 CONV = workload("conv2d", n=1, h=6, w=6, ci=4, co=8, kernel=3, padding=1, bias=True)

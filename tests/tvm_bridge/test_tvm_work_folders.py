@@ -6,7 +6,7 @@ import pytest
 from costmodel import CostModelError, Record, build_dataset, evaluate, rank, train, workload, write_log
 from costmodel.search.sampling import sample_schedules
 from costmodel.tvm import export_record
-from costmodel.tvm.datasets import read_work_folder
+from costmodel.tvm.meta_schedule.datasets import read_work_folder
 
 PRETRAINED, RECORDS = "x86-metaschedule", "database_tuning_record.json"
 

@@ -3,9 +3,21 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from costmodel.graph.affine import affine
-from costmodel.graph.dtypes import bytes_of
-from costmodel.graph.expr import Axis, Binary, Call, Const, Expr, Load, Select, Var, rewrite, substitute, walk
+from costmodel.graph.expressions.affine import affine
+from costmodel.graph.expressions.dtypes import bytes_of
+from costmodel.graph.expressions.expr import (
+    Axis,
+    Binary,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Select,
+    Var,
+    rewrite,
+    substitute,
+    walk,
+)
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.npu.kernels.kernel import Array, Conv, Kernel, Loop, Range, Statement

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from costmodel.graph.affine import affine, constant_of
-from costmodel.graph.expr import Binary, Cast, Const, Expr, Load, Select, Var, walk
+from costmodel.graph.expressions.affine import affine, constant_of
+from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Load, Select, Var, walk
 from costmodel.graph.tensor import Tensor
 from costmodel.npu.kernels.kernel import Access, Index, Loop, Statement
 

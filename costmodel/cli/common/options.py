@@ -1,0 +1,65 @@
+"""Arguments that several commands share."""
+
+import ast
+import inspect
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from costmodel.errors import CostModelError
+
+_WORDS = {"true": "True", "false": "False", "none": "None"}
+_ANSWERS = {"yes": "True", "on": "True", "no": "False", "off": "False"}
+
+Logs = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="LOGS...", help="Log files or folders: plain, .gz or .xz.", show_default=False),
+]
+ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or the name of a shipped model.")]
+Tasks = Annotated[list[Path] | None, typer.Option("--tasks", help="A task pickle that defines the logs' workloads.")]
+Workloads = Annotated[
+    list[Path] | None, typer.Option("--workloads", metavar="FILE.py", help="A Python file that registers workloads.")
+]
+Lists = Annotated[list[Path] | None, typer.Option("--list", metavar="FILE", help="A file of log paths, one a line.")]
+Machine = Annotated[
+    str | None,
+    typer.Option("--hardware", metavar="NAME|FILE", help="The machine: a shipped name, host or a file."),
+]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option("--set", help="ansor (the default), loop_block or analytic; repeat it, or join them with commas."),
+]
+Buffers = Annotated[int | None, typer.Option(min=1, max=64, help="Buffer slots of the ansor set; by default 5.")]
+CacheLine = Annotated[int | None, typer.Option(min=1, help="Cache-line bytes of the ansor set; by default the log's.")]
+Ray = Annotated[str | None, typer.Option("--ray", metavar="HOST:PORT|auto", help="Work on this Ray cluster.")]
+SameMachine = Annotated[bool, typer.Option("--same-machine", help="Pool one task's records across folders.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Stop at the first bad line instead of skipping it.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON for programs instead of tables.")]
+Seed = Annotated[int, typer.Option("--seed", min=0, help="The same seed gives the same result.")]
+
+
+def operator(name: str, pairs: list[str] | None) -> Any:
+    """The graph of a workload with arguments such as `n=512`, `padding=1,0`, `bias=no` and `layout=NCHW`."""
+    from costmodel.graph.workloads.named import full_name, functions, workload
+
+    parameters = inspect.signature(functions()[full_name(name)]).parameters
+    found: dict[str, Any] = {}
+    for pair in pairs or []:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise CostModelError(f"{pair!r} is not of the form key=value. Write it as, for example, n=512.")
+        if key in found:
+            raise CostModelError(f"{name} is given {key} twice. Keep one.")
+        own = parameters.get(key)
+        typed = own and (isinstance(own.default, str | bool) or "str" in str(own.annotation))
+        try:
+            found[key] = ast.literal_eval((_WORDS if typed else _WORDS | _ANSWERS).get(text.lower(), text))
+        except (ValueError, SyntaxError):
+            found[key] = text
+    return workload(name, **found)
+
+
+def reading(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Of a command's `locals()`, the options that say how to read logs."""
+    return {name: arguments[name] for name in ("tasks", "workloads", "lists", "hardware", "same_machine", "strict")}

@@ -1,0 +1,1 @@
+"""Typed scalar expressions, and what can be proved about them."""

@@ -1,0 +1,1 @@
+"""Graphs by name: the operator library, users' workloads, and their keys."""

@@ -1,0 +1,1 @@
+"""A loop nest to the padded tables that features are computed from."""

@@ -1,0 +1,1 @@
+"""The `analytic` set: instruction counts, cache traffic, registers and occupancy."""

@@ -1,0 +1,150 @@
+"""What a CPU and a GPU have in common: the unrolled body of each store, and its traffic through a cache.
+
+Counts are held as base-2 logarithms, so that a product over some of the loops is a weighted sum.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from costmodel.features.core.nests import Nests
+from costmodel.lowering.tabulation.tables import SCOPES
+from costmodel.schedule.steps import THREADS, Kind
+
+_LARGEST_LOG = 60.0
+
+
+def power(log: Array) -> Array:
+    return jnp.exp2(jnp.clip(log, -_LARGEST_LOG, _LARGEST_LOG))
+
+
+def step(x: ArrayLike) -> Array:
+    """0 up to 0 and 1 from 1 on."""
+    return jnp.clip(x, 0.0, 1.0)
+
+
+def chunks(amount: Array, size: ArrayLike) -> Array:
+    """`amount / size` rounded up as the register program does: only at whole amounts, with the unrounded slope."""
+    smooth = jnp.maximum(amount / size, 1.0)
+    whole = jnp.abs(amount - jnp.round(amount)) < 1e-5 + 1e-6 * amount
+    return smooth + jax.lax.stop_gradient(jnp.where(whole, jnp.ceil(smooth * (1 - 2e-6)) - smooth, 0.0))
+
+
+def inner_sum(values: Array) -> Array:
+    """At each loop, the sum over the loops strictly inside it."""
+    inside = jnp.triu(jnp.ones((len(values), len(values))), 1)  # on two axes, the gradient needs no transposition
+    return jnp.dot(inside, values.reshape(len(values), -1), precision="highest").reshape(values.shape)
+
+
+class Body:
+    """Each store as a compiler leaves it: vector lanes and unrolled loops form a body, which rolled loops repeat."""
+
+    def __init__(self, nests: Nests, cache_line: ArrayLike, unasked: float) -> None:
+        """`unasked` is the number of statements up to which the compiler unrolls on its own."""
+        self.nests, self.cache_line = nests, cache_line
+        self.scope = {name: nests.tables.scope == n for n, name in enumerate(SCOPES)}
+        self.virtual = nests.is_kind(Kind.VTHREAD)
+        # The threads around a shared buffer fill it together, so they do not repeat its store.
+        around = nests.is_kind(Kind.VTHREAD, *THREADS) & nests.outer
+        self.extent = jnp.where(around & self.scope["shared"][:, 0], 1.0, nests.extent)
+        self.log_extent = jnp.log2(self.extent)
+        self.log_reach = jnp.log2(nests.tables.reach)
+        self.log_iterations = self.log_extent.sum(0)
+        self.iterations = power(self.log_iterations)
+        self.spread = (nests.bound & ~self.virtual) | nests.is_kind(Kind.PARALLEL)
+        self.serial = ~nests.bound & ~nests.is_kind(Kind.PARALLEL)
+        self.reduces = nests.tables.reduces
+        self.real = nests.element > 0
+        self.written = (jnp.arange(nests.element.shape[1]) == 0)[:, None]
+        self.loads = nests.tables.loads
+
+        self.exists = jnp.minimum(self.extent - 1, 1.0)
+        self.vector = nests.is_kind(Kind.VECTORIZE) * (1 - nests.tables.scalarised)
+        steps = self.log_extent * (1 - self.vector) * self.serial
+        asked = jnp.log2(jnp.maximum(nests.tables.auto_unroll, unasked))
+        fits = step(1 + 6 * (asked - steps - inner_sum(steps))) * ~nests.is_kind(Kind.VECTORIZE)
+        self.unrolled = jnp.where(nests.is_kind(Kind.UNROLL) | self.virtual, 1.0, fits * self.serial)
+        self.inside = self.unrolled + self.vector
+        self.rolled = (1 - self.inside) * self.serial
+        self.log_unrolled, self.log_lanes = self.total(self.unrolled), self.total(self.vector)
+        self.bodies = power(self.log_iterations - self.log_unrolled - self.log_lanes)
+
+    def total(self, weight: Array) -> Float[Array, "S N"]:
+        """log2 of the product of the extents of the loops with this weight."""
+        return (weight * self.log_extent).sum(0)
+
+    def reached(self, weight: Array) -> Float[Array, "S B N"]:
+        """log2 of how many elements of each buffer those loops lead to."""
+        return (weight[:, :, None] * self.log_reach).sum(0)
+
+    def nth(self, among: Array, n: int) -> Float[Array, "L S N"]:
+        """A weight of 1 on the n-th innermost (from 0) of the loops in `among` that exist."""
+        present = among * self.exists
+        return present * step(1 - jnp.abs(inner_sum(present) - n))
+
+    @cached_property
+    def loops_inside(self) -> Float[Array, "L S N"]:
+        return inner_sum(self.exists)
+
+    @cached_property
+    def uses(self) -> Float[Array, "L S B N"]:
+        return jnp.minimum(self.log_reach, 1.0)
+
+    @cached_property
+    def log_touched(self) -> Float[Array, "L S B N"]:
+        return jnp.log2(self.nests.touched)
+
+    @cached_property
+    def log_distinct(self) -> Float[Array, "S B N"]:
+        """Different elements in one body: what is left to load once common subexpressions are shared."""
+        own = self.inside * ~self.virtual
+        boxes = own[:, :, None] * self.log_touched
+        # A loop of extent 1 adds nothing to the body, but where it ties with the others it keeps its slope.
+        box = jax.lax.stop_gradient(jnp.where(self.extent[:, :, None] > 1, boxes, 0.0).max(0))
+        box = jnp.where(boxes <= box, boxes, 0.0).max(0)
+        return jnp.minimum(self.reached(own), box) + self.reached(self.virtual)
+
+    @cached_property
+    def log_hoisted(self) -> Float[Array, "S B N"]:
+        """Iterations of the rolled loops around the body during which a buffer's elements can stay in registers."""
+        rolled = self.rolled[:, :, None]
+        uses = rolled * self.uses
+        return (rolled * step(1 - inner_sum(uses) - uses) * self.log_extent[:, :, None]).sum(0)
+
+    @cached_property
+    def steps(self) -> Float[Array, "L S B N"]:
+        """True strides in elements. A packed weight lies in the order of the loops."""
+        packed = self.nests.tables.packed > 0
+        return jnp.where(packed, power(inner_sum(self.log_reach)), self.nests.tables.step)
+
+    def lines(self, sides: Sequence[Array], log_elements: Array) -> Array:
+        """Cache lines that hold so many elements of a box. It has a side for each dimension."""
+        nests = self.nests
+        run = box = whole = jnp.ones(())
+        for side, size in zip(reversed(sides), reversed(jnp.unstack(nests.tables.allocated))):
+            run, box = run * (1 + whole * (side - 1)), box * side
+            whole = whole * step(2 * side / size - 1) ** 8
+        elements = jnp.minimum(power(log_elements), box)
+        run = jnp.where(nests.tables.packed > 0, elements, run)
+        box = jnp.where(nests.tables.packed > 0, elements, box)
+        return jnp.minimum(box / run * jnp.maximum(run * nests.element / self.cache_line, 1.0), elements) * self.real
+
+    @cached_property
+    def footprints(self) -> Float[Array, "L S B N"]:
+        """Bytes, in whole lines, that each buffer takes in a cache while this loop and those inside it run."""
+        return self.lines(self.nests.sides, inner_sum(self.log_reach) + self.log_reach) * self.cache_line
+
+    def traffic(self, capacity: ArrayLike) -> Float[Array, "S N"]:
+        """Bytes brought into a cache: a loop reuses data only if one of its iterations fits."""
+        held = self.footprints.sum(2)
+        repeats = power(self.log_iterations - inner_sum(self.log_extent) - self.log_extent)
+        moved, one_iteration = (
+            held * repeats,
+            jnp.concatenate([held[1:], self.real.sum(1)[None] * self.cache_line + 0 * held[:1]]),
+        )
+        without_reuse = one_iteration * repeats * self.extent
+        overflow = 1 / (1 + (capacity / jnp.maximum(one_iteration, 1.0)).clip(max=1e4) ** 3)
+        return moved[0] + (overflow * jnp.maximum(without_reuse - moved, 0.0)).sum(0)

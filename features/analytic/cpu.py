@@ -1,0 +1,128 @@
+"""A store on a CPU: instructions in its body, registers, caches and cores."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from costmodel.features.analytic.body import Body, chunks, inner_sum, power, step
+from costmodel.schedule.steps import Kind
+
+COMPILER_UNROLLS = 32
+
+_IN_FLIGHT = 8.0
+"""Independent accumulators that keep the arithmetic units busy."""
+
+_STACK_BYTES = 1024.0
+"""A larger temporary comes from the heap."""
+
+
+def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Quantities that describe each store, and its work by kind, counted for the busiest core."""
+    nests, cores = body.nests, machine["cores"]
+    parallel = nests.is_kind(Kind.PARALLEL)
+    tasks = power(body.total(parallel))
+    share = chunks(tasks, cores) / tasks
+    launches = power(body.total(inner_sum(parallel * body.exists) * ~parallel > 0)) * step(tasks - 1)
+
+    # Lanes come from the marked loop or, where the compiler may vectorise unasked, from the innermost one.
+    innermost = body.nth(jnp.ones_like(body.serial), 0)
+    marked = step(body.log_lanes)
+    lane = marked * body.vector * body.exists + (1 - marked) * innermost
+    length = 1 + (lane * (body.extent - 1)).sum(0)
+    moves = (lane[:, :, None] * body.uses).sum(0)
+    stride = jnp.minimum((lane[:, :, None] * body.steps * (body.uses > 0)).sum(0), 1e9)
+    strided = moves * step(stride - 1)
+    width = machine["vector_bytes"] / jnp.maximum(nests.element.max(1), 1.0)
+    pieces = chunks(length, width)
+    branches = nests.count("float_branch", "int_branch", "guard_cmp", "reduce_guard_cmp")
+    regular = (1 - step(strided.sum(1))) * (1 - (lane * body.reduces).sum(0)) * step(length / 2 - 1)
+    automatic = (1 - marked) * regular * (1 - 0.5 * step(branches))
+    lane_rolled = (lane * body.rolled).sum(0)  # an unrolled loop is past the loop vectoriser, and packs far less well
+    vectorised = marked + automatic
+    density = vectorised * pieces / length + (1 - vectorised)  # instructions an element
+
+    flops = nests.count("float_add", "float_mul", "float_cmp", "float_minmax")
+    fused = jnp.minimum(nests.count("float_add"), nests.count("float_mul"))
+    reduction = body.loads[:, 0] > 0
+    arithmetic = jnp.maximum(flops - fused + nests.count("select", "int_cast", "float_cast"), reduction)
+    iterations = body.iterations * share
+
+    # Registers and memory instructions for one body, by buffer.
+    distinct = power(body.log_distinct) * body.real
+    packed = vectorised[:, None] * (moves - strided)
+    registers = distinct * (1 + packed * (pieces / length - 1)[:, None])
+    kept = step(body.log_hoisted)
+    pressure = (registers * jnp.where(body.written, reduction[:, None] * 1.0, kept)).sum(1) + 2
+    spilled = step(1 - machine["vector_registers"] / pressure)
+    fetched = power(-body.log_hoisted)
+    touches = registers * (body.bodies * share)[:, None] * (fetched + spilled[:, None] * (1 - fetched))
+    reads = touches * body.loads
+    gathered = marked[:, None] * strided
+    chains = jnp.maximum(registers[:, 0], 1.0)
+    stalled = reduction * step(body.log_hoisted[:, 0] + body.log_unrolled + body.log_lanes - body.log_distinct[:, 0])
+    trips = body.rolled * body.exists * power(body.log_iterations - inner_sum(body.log_extent)) * share
+
+    l1, l2 = body.traffic(machine["l1_bytes"]), body.traffic(machine["l2_bytes"])
+    l3 = body.traffic(machine["l3_bytes"])
+    outer = power(body.total(nests.outer))
+    held = nests.allocated * nests.element
+    far = (body.footprints[0] * step(jnp.log2(1 + held / machine["l2_bytes"]))).sum(1)
+    period = jnp.maximum(nests.tables.period * nests.element[:, 0], 1.0)
+    interleaved = step(tasks - 1) * step(cores - 1) * step(held[:, 0] / period - 1) * nests.at_root
+    contested = interleaved * jnp.minimum(2 * cores * machine["cache_line_bytes"] / period, 1.0)
+    indexing = nests.count("int_div", "target_div")
+    work = {
+        "vector_arithmetic": iterations
+        * arithmetic
+        * density
+        * marked
+        * (machine["vector_bytes"] / machine["flops_per_cycle"]),
+        "automatic_arithmetic": iterations * arithmetic * pieces / length * automatic * lane_rolled,
+        "unrolled_arithmetic": iterations * arithmetic * automatic * (1 - lane_rolled),
+        "scalar_arithmetic": iterations * arithmetic * (1 - vectorised),
+        "dependency": iterations * density * stalled * step(1 - chains / _IN_FLIGHT) / chains,
+        "division": iterations * density * nests.count("float_div"),
+        "math_call": iterations * nests.count("float_call"),
+        "load": (reads * (1 - gathered)).sum(1),
+        "gather": (reads * gathered).sum(1),
+        "store": touches[:, 0] * (1 - gathered[:, 0]),
+        "scatter": touches[:, 0] * gathered[:, 0],
+        "spill": iterations * density * spilled,
+        "branch": iterations * density * branches,
+        "index": body.bodies * share * indexing,
+        "loop": trips.sum(0),
+        "false_sharing": touches[:, 0] * contested,
+        "l2": l1 * share / machine["cache_line_bytes"],
+        "l3": (l2 + far) * share / machine["cache_line_bytes"],
+        "memory": l3 * machine["clock_ghz"] / machine["memory_gb_per_s"] * step(held.sum(1) / machine["l3_bytes"]),
+        "launch": launches * nests.at_root,
+        "allocation": outer * share * nests.tables.temporary * step(jnp.log2(1 + held[:, 0] / _STACK_BYTES) - 1),
+        "packing": (held * (nests.tables.packed == 1)).sum(1) / machine["cache_line_bytes"],
+    }
+    read = ~body.written & body.real
+    quantities = {
+        "tasks": tasks,
+        "core_use": 8 / (share * cores),
+        "lanes": length,
+        "lane_use": 8 * length / (pieces * width),
+        "lane_remainder": pieces * width - length,
+        "vectorised": vectorised,
+        "automatic": automatic,
+        "lane_rolled": lane_rolled,
+        **{f"lanes_{n}": 3 * step(1 - jnp.abs(jnp.log2(length / n))) * (1 - marked) for n in (4, 8, 16, 32, 64)},
+        "contested": 16 * contested,
+        "written_stride": stride[:, 0] * moves[:, 0],
+        "read_stride": (stride * moves * read).max(1),
+        "contiguous_reads": ((moves - strided) * read).sum(1),
+        "strided_reads": (strided * read).sum(1),
+        "broadcast_reads": ((1 - moves) * read).sum(1),
+        "registers": pressure,
+        "accumulators": chains * reduction,
+        "spilled": 8 * spilled,
+        "code": power(body.log_unrolled) * (1 + marked * (pieces - 1)) * (arithmetic + 1 + branches),
+        "l1_traffic": 16 * l1 / body.iterations,
+        "l2_traffic": 16 * l2 / body.iterations,
+        "l3_traffic": 16 * l3 / body.iterations,
+    }
+    return quantities, work
