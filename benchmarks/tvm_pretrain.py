@@ -17,11 +17,11 @@ import metaschedule
 import numpy as np
 
 from costmodel import read_log
+from costmodel.datasets.dataset import Dataset, TaskId
 from costmodel.features.sets import FROM_TVM, Features
 from costmodel.formats.catalog import Catalog
 from costmodel.model.architecture import Architecture
 from costmodel.training import metrics
-from costmodel.training.dataset import Dataset, TaskId
 from costmodel.training.loop import fit
 from costmodel.training.recipe import Recipe, Training
 from costmodel.tvm import export_schedule, export_target

@@ -34,7 +34,7 @@ _PUBLIC = {
     "demo": "api.demo",
     "unpack_demo": "api.demo",
     "describe": "api.show",
-    "read_schedule": "api.show",
+    "read_schedule": "datasets.logs.records",
     "rewrite_layout": "lowering.repack",
     "analyze_tiling": "api.tiling",
     "build": "measure.kernel",

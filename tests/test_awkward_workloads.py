@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import costmodel as cm
-from costmodel.formats.batches import Piece, lower_piece
+from costmodel.datasets.logs.lowering import Piece, lower_piece
 from costmodel.formats.catalog import Definitions
 
 QUICK = {"evaluations": 64}

@@ -14,8 +14,9 @@ import pytest
 
 import costmodel
 from costmodel import CostModelError, build_dataset, featurize, files
-from costmodel.formats import batches, pieces
-from costmodel.training import shards
+from costmodel.datasets.disk import shards
+from costmodel.datasets.logs import lowering as batches
+from costmodel.datasets.logs import pieces
 
 DATA = Path(__file__).parent / "data"
 SET = "loop_block"

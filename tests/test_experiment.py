@@ -13,15 +13,15 @@ import costmodel
 from costmodel import CostModelError, config
 from costmodel.api import experiment as api
 from costmodel.cli import app
+from costmodel.datasets.dataset import Dataset, TaskId
+from costmodel.datasets.disk.shards import Shard
 from costmodel.features.sets import Features
 from costmodel.files import claimed
-from costmodel.training.dataset import Dataset, TaskId
 from costmodel.training.experiments import jobs, results
 from costmodel.training.experiments.plan import Plan, selected
 from costmodel.training.experiments.settings import load_experiment
 from costmodel.training.experiments.trees import Trees, tree_scores
 from costmodel.training.metrics import pairwise
-from costmodel.training.shards import Shard
 
 ODD = "=1+1 <script>$x^$"
 SMALL = """

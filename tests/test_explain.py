@@ -10,13 +10,13 @@ import costmodel
 from costmodel import CostModelError, Record, Sketch
 from costmodel.api.explain import _moves, explain, explain_log
 from costmodel.cli import app
+from costmodel.datasets.logs.featurizing import featurize_schedules
 from costmodel.features.analytic.columns import PER
 from costmodel.features.sets import Features
 from costmodel.model.analytic import CYCLES
 from costmodel.model.architecture import Architecture
 from costmodel.model.explain import knows, unfitted
 from costmodel.model.model import Design, Model
-from costmodel.training.featurizing import featurize_schedules
 
 MACHINE = costmodel.load_hardware("epyc-zen3")
 N = 256

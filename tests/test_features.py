@@ -11,6 +11,7 @@ from test_schedule import random_schedule
 
 import costmodel as cm
 from costmodel import Sketch, te
+from costmodel.datasets.logs.featurizing import featurize_schedules
 from costmodel.features import extract
 from costmodel.features.core.batching import in_chunks, machine_of
 from costmodel.features.sets import Features
@@ -20,7 +21,6 @@ from costmodel.lowering.lower import nest_of
 from costmodel.lowering.tabulation.limits import exceeded
 from costmodel.lowering.tabulation.tables import covering
 from costmodel.lowering.tabulation.tabulate import tables_of
-from costmodel.training.featurizing import featurize_schedules
 
 EVERYTHING = Features(sets=("ansor", "loop_block", "analytic"))
 

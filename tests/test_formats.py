@@ -12,7 +12,8 @@ import pytest
 import costmodel
 import costmodel as cm
 from costmodel import CostModelError, files
-from costmodel.formats import batches, node_graph
+from costmodel.datasets.logs import lowering as batches
+from costmodel.formats import node_graph
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import MAX_LINE, parse_record
 from costmodel.lowering.tabulation.tabulate import tables_of

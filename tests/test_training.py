@@ -6,14 +6,14 @@ import pytest
 import scipy.stats
 
 from costmodel import CostModelError, config, load_hardware
+from costmodel.datasets.dataset import Dataset, TaskId
+from costmodel.datasets.splits import held_out
 from costmodel.features.sets import Features
 from costmodel.model.architecture import Architecture
 from costmodel.training import metrics
-from costmodel.training.dataset import Dataset, TaskId
 from costmodel.training.loop import fit
 from costmodel.training.losses import LOSSES
 from costmodel.training.recipe import Recipe, Training, load_recipe
-from costmodel.training.splits import held_out
 
 FEATURES = Features(sets=("loop_block",))
 

@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
+from costmodel.datasets.dataset import Dataset
 from costmodel.errors import CostModelError, log
 from costmodel.model.model import Model
-from costmodel.training.dataset import Dataset
 from costmodel.training.recipe import Recipe
 
 VERSION = 1

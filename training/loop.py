@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
+from costmodel.datasets.batches import Sampler, comparable
+from costmodel.datasets.dataset import Dataset
+from costmodel.datasets.splits import held_out
 from costmodel.errors import CostModelError, log
 from costmodel.model.model import Design, Model, Weights
 from costmodel.model.provenance import trained_on
 from costmodel.training import metrics
 from costmodel.training.checkpoints import Checkpoint, Checkpoints, Position, run_digest
-from costmodel.training.dataset import Dataset
 from costmodel.training.devices import Devices
 from costmodel.training.recipe import Recipe
-from costmodel.training.sampling import Sampler, comparable
-from costmodel.training.splits import held_out
 from costmodel.training.step import Rates, fresh_moments
 from costmodel.training.step import step as take_step
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from costmodel.datasets.dataset import Dataset
 from costmodel.model.model import Model
-from costmodel.training.dataset import Dataset
 
 MIN_RECORDS = 16
 """Tasks with fewer measured records are left out of the means."""

@@ -6,12 +6,12 @@ import msgspec
 
 from costmodel import config
 from costmodel.config import Config
+from costmodel.datasets.splits import Split
 from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.model.architecture import Architecture
 
 Loss = Literal["logistic", "hinge", "lambdarank", "listwise", "regression"]
-Split = Literal["task", "within-task", "machine"]
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 

@@ -9,10 +9,10 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
+from costmodel.datasets.batches import Batch
 from costmodel.model.model import Design, Weights
 from costmodel.model.network import Network
 from costmodel.training.losses import LOSSES
-from costmodel.training.sampling import Batch
 
 _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
 _STATISTICS = ("mean", "scale")

@@ -1,7 +1,6 @@
 """`costmodel experiment`."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +8,17 @@ import msgspec
 
 from costmodel import files
 from costmodel.api.dataset import build_dataset
-from costmodel.api.experiment_logs import ExperimentLogs
-from costmodel.api.paths import Paths, listed
-from costmodel.api.progress import progress
-from costmodel.cluster import Cluster
 from costmodel.config import locate
+from costmodel.datasets.logs.paths import Paths, listed
 from costmodel.errors import CostModelError, log, require
 from costmodel.files import PathLike
 from costmodel.training.experiments import jobs, results
-from costmodel.training.experiments.plan import Plan, selected
+from costmodel.training.experiments.logs import ExperimentLogs
+from costmodel.training.experiments.plan import Plan, selected, variant_settings
 from costmodel.training.experiments.report import OPENING, as_html
+from costmodel.training.experiments.running import run_waves
 from costmodel.training.experiments.settings import load_experiment
-from costmodel.workers import LocalPool, Pending, in_order, may_start_processes, share_gpu, usable_cores
+from costmodel.workers import share_gpu, usable_cores
 
 _STARTS = {"results.json": '{"version":1,"name":', "results.csv": "data,variant,seed,", "report.html": OPENING}
 """How the files that are written open. One that does not is the user's."""
@@ -69,7 +67,7 @@ def experiment(
                 plan.cache.mkdir(parents=True, exist_ok=True)
             _featurise(pending, logs, ray)
             try:
-                _run(waves, processes or usable_cores(), ray)
+                run_waves(waves, processes or usable_cores(), ray)
             except CostModelError as error:
                 raise CostModelError(f"{path}: {error}") from error
         runs, missing = [], []
@@ -87,7 +85,7 @@ def experiment(
             "seeds": settings.seeds,
             "config": settings,
             "data": logs.described,
-            "variants": {name: _settings(plan, name) for name in settings.variants},
+            "variants": {name: variant_settings(plan, name) for name in settings.variants},
             "summary": results.summary(runs),
             "missing": missing,
             "runs": runs,
@@ -99,49 +97,9 @@ def experiment(
     return found
 
 
-def _settings(plan: Plan, name: str) -> dict[str, Any]:
-    variant, recipe = plan.experiment.variants[name], plan.recipes[name]
-    used = {"network": {"recipe": recipe}, "xgboost": {"features": recipe.features, "trees": variant.trees}}
-    common = {"method": variant.method, "init": variant.init, "records_per_task": variant.records_per_task}
-    return common | used.get(variant.method, {})  # type: ignore[operator]
-
-
 def _featurise(pending: list[jobs.Job], logs: ExperimentLogs, ray: str | None) -> None:
     parts = {part.path(job.cache): part for job in pending for part in job.needs() if not part.logs.stored}
     for path, part in parts.items():
         paths, reading = logs.sources[part.logs.digest]
         log.info(f"Featurising {len(paths)} logs, where not done yet...")
         build_dataset(paths, output=path, prune=True, ray=ray, **msgspec.structs.asdict(part.columns), **reading)
-
-
-def _run(waves: list[list[jobs.Job]], processes: int, ray: str | None) -> None:
-    """A wave's jobs run side by side: on the cluster, in a pool of processes, or with only one, here."""
-    pending, done = [job for wave in waves for job in wave], 0
-    size = min(processes, max(map(len, waves)))
-    pool = LocalPool(size) if size > 1 and not ray and may_start_processes() else None
-    start: Callable[[jobs.Job], Pending[None]]
-    if ray:
-        start = Cluster(ray).caller(jobs.run, gpu=True)
-    elif pool:
-        start = partial(pool.start, jobs.run)
-    else:
-        start = _here
-    try:
-        for wave in waves:
-            for job, _ in zip(wave, in_order(start, wave, len(wave))):
-                result, done = job.result() if job.test else None, done + 1
-                figures = f"pairwise {result['pairwise']:.3f}, top-5 {result['top5']:.3f}" if result else "trained"
-                log.info(f"[{done}/{len(pending)}] {job.label}: {figures}")
-    finally:
-        if pool:
-            pool.close(done == len(pending))
-
-
-def _here(job: jobs.Job) -> Pending[None]:
-    """The job runs in this process, once its result is asked for."""
-
-    def run() -> None:
-        with progress("training") as report:
-            jobs.run(job, report)
-
-    return run

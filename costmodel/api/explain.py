@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from costmodel.api.paths import Paths
-from costmodel.api.show import check_ansor, read_schedule
+from costmodel.datasets.logs.paths import Paths
+from costmodel.datasets.logs.records import check_ansor, read_schedule
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.log import read_log

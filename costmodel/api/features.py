@@ -1,23 +1,20 @@
 """`costmodel features`."""
 
 import tempfile
-import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
 from costmodel import files
-from costmodel.api.sources import Logs, Reading, Sources
+from costmodel.datasets.disk.npz import padded_rows, record_arrays, write_npz
+from costmodel.datasets.logs.sources import Logs, Reading, Sources
 from costmodel.files import PathLike
 
 if TYPE_CHECKING:
-    from costmodel.training.dataset import Dataset
-
-VERSION = 1
-_AT_ONCE = 256
+    pass
 
 
 def featurize(
@@ -42,9 +39,9 @@ def featurize(
 
     data = sources.dataset(features_named(sets, buffers=buffers, cache_line=cache_line))
     features, _ = data.padded()
-    arrays = _others(data)
+    arrays = record_arrays(data)
     if output is not None:
-        _write(output, [features], arrays)
+        write_npz(output, [features], arrays)
     return {"features": features} | arrays
 
 
@@ -59,8 +56,8 @@ def write_features(
     """`featurize` in bounded memory: the rows wait in a temporary file. Returns every array but `features`."""
     files.check_output(output, "features")
     sources = Sources(logs, "analytic" in str(sets), **reading)
+    from costmodel.datasets.dataset import Dataset
     from costmodel.features.extract import features_named
-    from costmodel.training.dataset import Dataset
 
     folder = next(parent for parent in Path(output).absolute().parents if parent.is_dir())
     with files.resumable(output), tempfile.TemporaryFile(dir=folder) as spill:
@@ -69,44 +66,7 @@ def write_features(
             start, stores = data.records["start"], data.records["stores"]
             spill.write(data.rows[np.repeat(start - np.cumsum(stores) + stores, stores) + np.arange(stores.sum())].data)
             parts.append(replace(data, rows=np.zeros((0, 0), np.float32)))
-        arrays = _others(Dataset.join(parts))
+        arrays = record_arrays(Dataset.join(parts))
         spill.seek(0)
-        _write(output, _padded(spill, arrays["mask"], len(arrays["names"])), arrays)
+        write_npz(output, padded_rows(spill, arrays["mask"], len(arrays["names"])), arrays)
     return arrays
-
-
-def _padded(rows: IO[bytes], mask: np.ndarray, columns: int) -> Iterator[np.ndarray]:
-    for some in (mask[start : start + _AT_ONCE] for start in range(0, len(mask), _AT_ONCE)):
-        block = np.zeros((*some.shape, columns), np.float32)
-        block[some] = np.frombuffer(rows.read(int(some.sum()) * columns * 4), np.float32).reshape(-1, columns)
-        yield block
-
-
-def _others(data: "Dataset") -> dict[str, np.ndarray]:
-    task, time, least = data.records["task"], data.records["time"], np.full(len(data.tasks), np.nan)
-    np.fmin.at(least, task, time)
-    stores = data.records["stores"]
-    return {
-        "mask": np.arange(max(int(stores.max(initial=0)), 1)) < stores[:, None],
-        "names": np.array(data.features.names),
-        "file": np.array(data.files)[data.records["file"]],
-        **{name: data.records[name].copy() for name in ("line", "task", "time")},
-        "task_keys": np.array([task.key for task in data.tasks]),
-        "min_time": least,
-        "normalized_throughput": np.nan_to_num(least[task] / time),
-        "version": np.array(VERSION),
-    }
-
-
-def _write(output: PathLike, features: Iterable[np.ndarray], arrays: dict[str, np.ndarray]) -> None:
-    """`features` come a run of records at a time, which `np.savez` cannot take."""
-    header = {"descr": np.dtype(np.float32).str, "fortran_order": False}
-    with files.atomic(output) as file, zipfile.ZipFile(file, "w") as archive:
-        with archive.open("features.npy", "w", force_zip64=True) as member:
-            shape = (*arrays["mask"].shape, len(arrays["names"]))
-            np.lib.format.write_array_header_1_0(member, header | {"shape": shape})
-            for block in features:
-                member.write(block.reshape(-1).view(np.uint8).data)
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -6,25 +6,25 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from costmodel.api.paths import Paths, listed
-from costmodel.api.sources import Logs, Reading, Sources
-from costmodel.errors import CostModelError, log
+from costmodel.datasets.logs.paths import Paths, listed
+from costmodel.datasets.logs.sources import Logs, Reading, Sources
+from costmodel.errors import log
 from costmodel.files import PathLike
-from costmodel.formats.tasks import Task, read_tasks
-from costmodel.graph.workloads.keys import canonical
+from costmodel.formats.tasks import read_tasks
 from costmodel.model.provenance import check_trained_for, kind_of, task_digest, task_digests
+from costmodel.training.evaluation import judge_network
 
 if TYPE_CHECKING:
+    from costmodel.datasets.dataset import Dataset
     from costmodel.model.model import Model
-    from costmodel.training.dataset import Dataset
 
 _ROWS = 8192
 
 
 def _scored(model: "PathLike | Model", sources: Sources) -> tuple["Model", "Dataset", np.ndarray]:
     """The model; the records, without their features; and each member's scores."""
+    from costmodel.datasets.dataset import Dataset
     from costmodel.model.file import load_model
-    from costmodel.training.dataset import Dataset
     from costmodel.training.metrics import member_scores
 
     loaded, parts, scores = load_model(model), [], []
@@ -82,8 +82,8 @@ def evaluate(
     networks = {str(path): read_tasks(path) for path in listed(network)}
     reading["tasks"] = [*listed(reading.get("tasks")), *networks]
     loaded, data, members = _scored(model, Sources(logs, **reading))
+    from costmodel.datasets.logs.problems import report_unusable
     from costmodel.training import metrics
-    from costmodel.training.problems import report_unusable
 
     report_unusable(data)
     result = metrics.summarise(data, members.mean(1))
@@ -98,31 +98,11 @@ def evaluate(
         )
     if networks:
         scores = members.mean(1)
-        result["networks"] = {path: _network(path, tasks, data, scores) for path, tasks in networks.items()}
+        result["networks"] = {path: judge_network(path, tasks, data, scores) for path, tasks in networks.items()}
         for path, found in result["networks"].items():
             if missing := len(found["missing"]):
                 total = missing + found["tasks"]
                 log.warning(f"{path}: {missing} of its {total} tasks have no measured records here, and are left out.")
         every = [task for tasks in networks.values() for task in tasks]
-        result["network"] = _network(", ".join(networks), every, data, scores)
+        result["network"] = judge_network(", ".join(networks), every, data, scores)
     return result
-
-
-def _network(path: str, tasks: list[Task], data: "Dataset", scores: np.ndarray) -> dict[str, Any]:
-    from costmodel.training import metrics
-
-    weights: dict[str, float] = {}
-    for task in tasks:
-        weights[canonical(task.key)] = weights.get(canonical(task.key), 0) + task.weight
-    found = [(data.tasks[n], own, times) for n, own, times in metrics.timed_tasks(data, scores) if len(times)]
-    found = [each for each in found if canonical(each[0].key) in weights]
-    if not found:
-        raise CostModelError(f"{path}: none of this network's tasks has measured records in these logs. Give its logs.")
-    if len({task.machine for task, *_ in found}) > 1:
-        raise CostModelError(
-            f"{path}: this network's logs lie in several folders. Give one machine's, or --same-machine."
-        )
-    measured = {canonical(task.key) for task, *_ in found}
-    missing = sorted({task.key for task in tasks if canonical(task.key) not in measured})
-    parts = [(weights[canonical(task.key)], own, times) for task, own, times in found]
-    return {f"top{k}": metrics.network_score(parts, k) for k in (1, 5)} | {"tasks": len(found), "missing": missing}

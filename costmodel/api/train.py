@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Unpack
 from msgspec.structs import replace
 
 from costmodel import files
-from costmodel.api.paths import paths_among
-from costmodel.api.progress import progress
-from costmodel.api.sources import Logs, Reading, Sources
-from costmodel.errors import CostModelError, log
+from costmodel.datasets.logs.paths import paths_among
+from costmodel.datasets.logs.problems import report_training_data
+from costmodel.datasets.logs.sources import Logs, Reading, Sources
 from costmodel.files import PathLike
+from costmodel.progress import progress
 
 if TYPE_CHECKING:
     from costmodel.model.model import Model
-    from costmodel.training.dataset import Dataset
 
 
 def train(
@@ -52,25 +51,10 @@ def train(
             recipe = replace(
                 recipe, network=replace(recipe.network, pooling="time", depth=max(recipe.network.depth, 1))
             )
-        _report(data)
+        report_training_data(data)
         with progress("training") as report:
             model = fit(data, recipe, seed, start, report, devices, checkpoints)
         if output is not None and checkpoints:
             model.save(output)
             checkpoints.discard()
     return model
-
-
-def _report(data: "Dataset") -> None:
-    from costmodel.formats.log import describe_errors
-    from costmodel.training.problems import report_unusable
-    from costmodel.training.sampling import comparable
-
-    if len(data) and (data.records["error"] != 0).all():
-        raise CostModelError(
-            f"{data.files[0]}: every measurement failed ({describe_errors(data.records['error'])}), so there is "
-            "nothing to learn from. Give logs that hold measured times."
-        )
-    report_unusable(data)
-    if idle := len(data.tasks) - len(comparable(data)):
-        log.info(f"{idle} of {len(data.tasks)} tasks have no two different times, and add no pairs.")

@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Sample and measure schedules of some tasks, into FOLDER/measure_records/MACHINE/."""
     from costmodel.api.collect import collect
-    from costmodel.api.labels import labeller
+    from costmodel.datasets.labels import labeller
 
     settings: dict[str, Any] = {"hardware": hardware, "target": target, "packing": packing, "runner": runner}
     sources = read_sources(what, workloads)

@@ -25,8 +25,8 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Judge a model's ranking against measured times."""
-    from costmodel.api.labels import labeller
     from costmodel.api.rank import evaluate
+    from costmodel.datasets.labels import labeller
 
     result = evaluate(model, logs, network=network, **options.reading(locals()))
     emit(result) if json else show(result, labeller([*(tasks or ()), *(network or ())]))

@@ -19,8 +19,8 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Score and rank schedules, without reading their measured times."""
-    from costmodel.api.labels import labeller
     from costmodel.api.rank import ranked
+    from costmodel.datasets.labels import labeller
 
     rows = ranked(model, logs, **options.reading(locals()))
     if json:

@@ -33,8 +33,8 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Show a task file's graphs, a log's tasks, or one record's loop nest and features."""
-    from costmodel.api.labels import labeller
     from costmodel.api.show import describe
+    from costmodel.datasets.labels import labeller
 
     items = describe(paths, line, sets or "ansor", **options.reading(locals()))
     label = labeller([*(tasks or ()), *(path for path in paths or () if path.suffix.lower() in (".pkl", ".pickle"))])

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from costmodel.datasets.dataset import Dataset, TaskId
 from costmodel.features import extract, on_chip
 from costmodel.hardware.description import Hardware, check_kind
 from costmodel.lowering.tabulation.tables import Bucket, covering
@@ -33,7 +34,6 @@ from costmodel.search.descent import (
 from costmodel.search.knobs import Knobs, domain_of
 from costmodel.search.lattice import Lattice
 from costmodel.search.space import Space
-from costmodel.training.dataset import Dataset, TaskId
 from costmodel.training.loop import fit
 from costmodel.training.recipe import Recipe, Training
 

@@ -10,18 +10,18 @@ import msgspec
 import numpy as np
 
 from costmodel import files
+from costmodel.datasets.dataset import Dataset
+from costmodel.datasets.disk.store import Store
+from costmodel.datasets.splits import Split, held_out
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
 from costmodel.model.file import load_model
 from costmodel.model.model import Model
 from costmodel.training import metrics
-from costmodel.training.dataset import Dataset
 from costmodel.training.experiments.cache import digest, meaning
 from costmodel.training.experiments.trees import Trees, tree_scores
 from costmodel.training.loop import Progress, fit
-from costmodel.training.recipe import Recipe, Split
-from costmodel.training.splits import held_out
-from costmodel.training.store import Store
+from costmodel.training.recipe import Recipe
 
 TOP_K = 20
 _POINTS = 500

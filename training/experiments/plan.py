@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -63,3 +64,10 @@ def selected(experiment: Experiment, only: Sequence[str]) -> list[tuple[str, str
     if not cells:
         raise CostModelError("None of these variants runs on these data sets. Check --only, and each variant's `data`.")
     return cells
+
+
+def variant_settings(plan: Plan, name: str) -> dict[str, Any]:
+    variant, recipe = plan.experiment.variants[name], plan.recipes[name]
+    used = {"network": {"recipe": recipe}, "xgboost": {"features": recipe.features, "trees": variant.trees}}
+    common = {"method": variant.method, "init": variant.init, "records_per_task": variant.records_per_task}
+    return common | used.get(variant.method, {})  # type: ignore[operator]

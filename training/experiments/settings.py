@@ -7,9 +7,10 @@ import msgspec
 
 from costmodel import config, files
 from costmodel.config import Config
+from costmodel.datasets.splits import Split
 from costmodel.errors import CostModelError, suggestion
 from costmodel.training.experiments.trees import Trees
-from costmodel.training.recipe import Recipe, Split, load_recipe
+from costmodel.training.recipe import Recipe, load_recipe
 
 _Paths = str | tuple[str, ...]
 _Seed = Annotated[int, msgspec.Meta(ge=0, lt=2**24)]

@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 
 from costmodel.config import Config
+from costmodel.datasets.batches import comparable
+from costmodel.datasets.dataset import Dataset
 from costmodel.errors import CostModelError, require
-from costmodel.training.dataset import Dataset
-from costmodel.training.sampling import comparable
 
 
 class Trees(Config, frozen=True, kw_only=True):

@@ -11,6 +11,8 @@ from tvm.s_tir.meta_schedule import MeasureCandidate, TuneContext
 from tvm.s_tir.meta_schedule.cost_model import PyCostModel
 from tvm.s_tir.meta_schedule.runner import RunnerResult
 
+from costmodel.datasets.batches import comparable
+from costmodel.datasets.dataset import Dataset, TaskId
 from costmodel.errors import CostModelError
 from costmodel.features.sets import FROM_TVM
 from costmodel.files import PathLike
@@ -19,11 +21,9 @@ from costmodel.model.architecture import Architecture
 from costmodel.model.file import load_model
 from costmodel.model.model import Model
 from costmodel.model.provenance import check_trained_for, kind_of
-from costmodel.training.dataset import Dataset, TaskId
 from costmodel.training.loop import fit
 from costmodel.training.metrics import member_scores
 from costmodel.training.recipe import Recipe, Training
-from costmodel.training.sampling import comparable
 from costmodel.tvm.meta_schedule.stores import store_rows
 from costmodel.tvm.meta_schedule.variety import Variety
 

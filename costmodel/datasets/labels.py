@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from costmodel.api.paths import listed
+from costmodel.datasets.logs.paths import listed
 from costmodel.errors import CostModelError
 from costmodel.formats.catalog import Catalog
 from costmodel.graph.workloads.labels import task_label

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from costmodel.training.dataset import Dataset
+from costmodel.datasets.dataset import Dataset
 
 _LEAST_GAP = 0.08
 

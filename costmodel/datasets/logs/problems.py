@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from costmodel.datasets.batches import comparable
+from costmodel.datasets.dataset import Dataset
+from costmodel.datasets.logs.featurizing import Featurized
+from costmodel.datasets.logs.lowering import Problem
 from costmodel.errors import CostModelError, log
-from costmodel.formats.batches import Problem
 from costmodel.formats.log import describe_errors
-from costmodel.training.dataset import Dataset
-from costmodel.training.featurizing import Featurized
 
 _SHOWN = 5
 
@@ -81,3 +82,14 @@ def report_unusable(data: Dataset) -> None:
         f"{int(data.usable.sum())} of {len(data)} records are usable"
         + (f"; left out: {left_out}." if left_out else ".")
     )
+
+
+def report_training_data(data: "Dataset") -> None:
+    if len(data) and (data.records["error"] != 0).all():
+        raise CostModelError(
+            f"{data.files[0]}: every measurement failed ({describe_errors(data.records['error'])}), so there is "
+            "nothing to learn from. Give logs that hold measured times."
+        )
+    report_unusable(data)
+    if idle := len(data.tasks) - len(comparable(data)):
+        log.info(f"{idle} of {len(data.tasks)} tasks have no two different times, and add no pairs.")

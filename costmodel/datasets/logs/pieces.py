@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from costmodel.formats.batches import Lowered, Piece, lower_piece, runs_of
+from costmodel.datasets.logs.lowering import Lowered, Piece, lower_piece, runs_of
 from costmodel.formats.catalog import Definitions
 from costmodel.workers import LocalPool, Pending, in_order, may_start_processes, usable_cores
 

@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from costmodel.api.paths import Paths, find_logs, is_dataset, is_work_folder, listed
-from costmodel.api.progress import progress
 from costmodel.cluster import Cluster
+from costmodel.datasets.logs.lowering import Piece, Run
+from costmodel.datasets.logs.paths import Paths, find_logs, is_dataset, is_work_folder, listed
+from costmodel.datasets.logs.pieces import lower_logs, read_pieces
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
-from costmodel.formats.batches import Piece, Run
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import Record
-from costmodel.formats.pieces import lower_logs, read_pieces
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import load_hardware
 from costmodel.hardware.origin import Origin
+from costmodel.progress import progress
 from costmodel.workers import in_order
 
 if TYPE_CHECKING:
+    from costmodel.datasets.dataset import Dataset
+    from costmodel.datasets.logs.featurizing import Featurized
     from costmodel.features.sets import Features
-    from costmodel.training.dataset import Dataset
-    from costmodel.training.featurizing import Featurized
 
 _MUCH_BYTES = 2 << 30
 _AT_ONCE = 8192
@@ -75,7 +75,7 @@ class LogReader:
                 yield stretch
 
     def _featurized(self, features: "Features", origin: Callable[[str], Origin]) -> Iterator["Featurized"]:
-        from costmodel.training.featurizing import Featurized, Featurizer
+        from costmodel.datasets.logs.featurizing import Featurized, Featurizer
 
         if self.work_folders:
             from costmodel.tvm.meta_schedule.datasets import read_work_folder
@@ -108,8 +108,8 @@ class Sources:
 
     def stream(self, features: "Features") -> Iterator["Dataset"]:
         """Data sets of bounded size, in input order. It can be read once."""
-        from costmodel.training.problems import reported
-        from costmodel.training.store import Store
+        from costmodel.datasets.disk.store import Store
+        from costmodel.datasets.logs.problems import reported
 
         if self.records:
             yield from (stretch.data for stretch in reported(self._of_records(features), self.strict))
@@ -130,7 +130,7 @@ class Sources:
         next(stretches, None)  # its end may hold an error
 
     def _of_records(self, features: "Features") -> Iterator["Featurized"]:
-        from costmodel.training.featurizing import Featurizer
+        from costmodel.datasets.logs.featurizing import Featurizer
 
         featurizer, origin = Featurizer(features, self._reader.definitions), Origin("", self.hardware)
         for start in range(0, len(self.records), _AT_ONCE):
@@ -139,7 +139,7 @@ class Sources:
 
     def dataset(self, features: "Features") -> "Dataset":
         """All at once. The features of logs are then in memory; those of data sets stay on disk."""
-        from costmodel.training.dataset import Dataset
+        from costmodel.datasets.dataset import Dataset
 
         parts, size = [], 0
         for data in self.stream(features):

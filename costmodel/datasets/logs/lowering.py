@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from costmodel.datasets.logs import grouping
 from costmodel.errors import CostModelError
-from costmodel.formats import grouping
 from costmodel.formats.catalog import Catalog, Definitions, check_notes
 from costmodel.formats.log import CutShortError, Record, lines_of, parse_outcome, parse_record
 from costmodel.hardware.target import Target

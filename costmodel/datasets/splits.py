@@ -1,9 +1,12 @@
 """Which records are held out for validation."""
 
+from typing import Literal
+
 import numpy as np
 
-from costmodel.training.dataset import Dataset
-from costmodel.training.recipe import Split
+from costmodel.datasets.dataset import Dataset
+
+Split = Literal["task", "within-task", "machine"]
 
 
 def held_out(

@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from costmodel import files
+from costmodel.datasets.dataset import RECORD, Dataset, TaskId
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
 from costmodel.hardware.description import Hardware
-from costmodel.training.dataset import RECORD, Dataset, TaskId
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _ROW, _RECORD = np.dtype("<f4"), RECORD.newbyteorder("<")

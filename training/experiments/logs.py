@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from costmodel.api.paths import find_logs, is_dataset, is_work_folder, listed
 from costmodel.config import shipped
+from costmodel.datasets.disk.store import Stamp, Store
+from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder, listed
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.log import read_log
@@ -16,7 +17,6 @@ from costmodel.hardware.origin import Origin
 from costmodel.training.experiments.cache import digest
 from costmodel.training.experiments.jobs import Logs
 from costmodel.training.experiments.settings import Data, beside
-from costmodel.training.store import Stamp, Store
 
 
 class ExperimentLogs:

@@ -3,19 +3,20 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
+from costmodel.datasets.disk.shards import DamagedError, Shard
+from costmodel.datasets.disk.store import Entry, Stamp, Store
+from costmodel.datasets.logs.featurizing import Featurized
 from costmodel.errors import CostModelError
-from costmodel.features.sets import Features
+from costmodel.features.extract import features_named
+from costmodel.features.sets import FROM_TVM, Features
 from costmodel.formats.catalog import Catalog
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import is_outdated, load_hardware
 from costmodel.hardware.origin import Origin
-from costmodel.training.featurizing import Featurized
-from costmodel.training.shards import Shard
-from costmodel.training.store import Entry, Stamp, Store
 
 
 class _Due(NamedTuple):
@@ -142,3 +143,27 @@ class Update:
         entry = Entry(*place, stamp, features, features.versions, given, origin.hardware, workloads, problem, shards)
         self.store.put(number, entry)
         self.entries[number] = entry
+
+
+def stored_features(store: "Store", named: bool) -> "Features | None":
+    """The features that a data set has. If its description is damaged, an entry still knows them."""
+    try:
+        description = store.description()
+    except DamagedError:
+        return next((store.entry(number).features for number in store.numbers()), None)
+    if not (description.complete or named):
+        raise CostModelError(f"{store.folder}: its last update did not finish. Name the same logs as that one did.")
+    return description.features
+
+
+def updated_features(earlier: "Features | None", sets: Any, work_folders: bool, **options: int | None) -> "Features":
+    kept = {name: getattr(earlier, name) for name in options} if earlier else {}
+    given = {name: value for name, value in options.items() if value is not None}
+    usual = earlier.sets if earlier else FROM_TVM.sets if work_folders else "analytic"
+    features = features_named(sets or usual, **kept | given)
+    if work_folders and features.sets != FROM_TVM.sets:
+        raise CostModelError(
+            "MetaSchedule's work folders have the feature sets `metaschedule` and `tir`, and no others. "
+            "Give them a data set of their own, without --set."
+        )
+    return features

@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from costmodel.datasets.dataset import RECORD, Dataset, TaskId, merged
+from costmodel.datasets.logs.lowering import Lowered, Piece, Problem, Run, lower_piece
+from costmodel.datasets.logs.pieces import Stretch
 from costmodel.features import extract, on_chip
 from costmodel.features.core.batching import machine_of
 from costmodel.features.core.families import FROM_LOGS, Buckets
 from costmodel.features.sets import Features
-from costmodel.formats.batches import Lowered, Piece, Problem, Run, lower_piece
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import lines_of, parse_record
-from costmodel.formats.pieces import Stretch
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import generic_hardware
 from costmodel.hardware.origin import Origin
 from costmodel.hardware.target import Target
 from costmodel.lowering.tabulation.tabulate import FamilyTables
 from costmodel.schedule.sketch import Schedule
-from costmodel.training.dataset import RECORD, Dataset, TaskId, merged
 
 
 class Featurized(NamedTuple):

@@ -1,0 +1,1 @@
+"""Features on disk: data sets in shards, and the .npz file."""

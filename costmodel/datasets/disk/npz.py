@@ -1,0 +1,51 @@
+"""The features file: every record's rows, padded, in one `.npz`."""
+
+import zipfile
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import numpy as np
+
+from costmodel import files
+from costmodel.datasets.dataset import Dataset
+from costmodel.files import PathLike
+
+VERSION = 1
+_AT_ONCE = 256
+
+
+def padded_rows(rows: IO[bytes], mask: np.ndarray, columns: int) -> Iterator[np.ndarray]:
+    for some in (mask[start : start + _AT_ONCE] for start in range(0, len(mask), _AT_ONCE)):
+        block = np.zeros((*some.shape, columns), np.float32)
+        block[some] = np.frombuffer(rows.read(int(some.sum()) * columns * 4), np.float32).reshape(-1, columns)
+        yield block
+
+
+def record_arrays(data: "Dataset") -> dict[str, np.ndarray]:
+    task, time, least = data.records["task"], data.records["time"], np.full(len(data.tasks), np.nan)
+    np.fmin.at(least, task, time)
+    stores = data.records["stores"]
+    return {
+        "mask": np.arange(max(int(stores.max(initial=0)), 1)) < stores[:, None],
+        "names": np.array(data.features.names),
+        "file": np.array(data.files)[data.records["file"]],
+        **{name: data.records[name].copy() for name in ("line", "task", "time")},
+        "task_keys": np.array([task.key for task in data.tasks]),
+        "min_time": least,
+        "normalized_throughput": np.nan_to_num(least[task] / time),
+        "version": np.array(VERSION),
+    }
+
+
+def write_npz(output: PathLike, features: Iterable[np.ndarray], arrays: dict[str, np.ndarray]) -> None:
+    """`features` come a run of records at a time, which `np.savez` cannot take."""
+    header = {"descr": np.dtype(np.float32).str, "fortran_order": False}
+    with files.atomic(output) as file, zipfile.ZipFile(file, "w") as archive:
+        with archive.open("features.npy", "w", force_zip64=True) as member:
+            shape = (*arrays["mask"].shape, len(arrays["names"]))
+            np.lib.format.write_array_header_1_0(member, header | {"shape": shape})
+            for block in features:
+                member.write(block.reshape(-1).view(np.uint8).data)
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,0 +1,1 @@
+"""Finding logs, and grouping, lowering and featurising their records."""

@@ -1,0 +1,47 @@
+"""One record of a log, by its line."""
+
+from typing import Any
+
+from costmodel.datasets.logs.paths import Paths, is_work_folder, listed
+from costmodel.errors import CostModelError
+from costmodel.files import PathLike
+from costmodel.formats.catalog import Catalog
+from costmodel.formats.log import Record, lines_of, parse_record
+from costmodel.formats.work_folder import RECORDS, file_of
+from costmodel.lowering.lower import nest_of
+from costmodel.schedule.sketch import Schedule
+
+
+def read_schedule(log: PathLike, line: int, tasks: Any = None, workloads: Paths = None) -> Schedule:
+    """The schedule on one line of a log, counted from 1. Its sketch has every split length and unroll depth open."""
+    return schedule_of(log, record_at(log, line), Catalog(listed(tasks), listed(workloads)))
+
+
+def check_ansor(log: PathLike) -> None:
+    if is_work_folder(log) or file_of(log, RECORDS).exists():
+        raise CostModelError(
+            f"{log}: a MetaSchedule work folder holds TVM's traces, and no sketches. Give an Ansor log, or print a "
+            "record with `costmodel show --line`."
+        )
+
+
+def record_at(log: PathLike, line: int) -> Record:
+    check_ansor(log)
+    text = next((text for number, text in lines_of(log) if number == line), None)
+    if text is None:
+        raise CostModelError(
+            f"{log}:{line}: there is no record on this line. Lines count from 1, as `rank` prints them."
+        )
+    try:
+        return parse_record(text, line)
+    except CostModelError as error:
+        raise CostModelError(f"{log}:{line}: {error}.") from error
+
+
+def schedule_of(log: PathLike, record: Record, catalog: Catalog) -> Schedule:
+    try:
+        schedule = catalog.schedule(record)
+        nest_of(schedule)  # lowering finds what the steps alone do not
+    except CostModelError as error:
+        raise CostModelError(f"{log}:{record.line}: {error}") from error
+    return schedule

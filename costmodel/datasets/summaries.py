@@ -1,0 +1,94 @@
+"""What a task file or some logs hold, task by task."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from costmodel.datasets.logs.paths import is_work_folder
+from costmodel.errors import CostModelError
+from costmodel.errors import log as logger
+from costmodel.formats.log import ERRORS, read_log
+from costmodel.formats.tasks import Task
+from costmodel.formats.work_folder import FAILED, outcomes, seconds
+from costmodel.graph.workloads.keys import canonical
+
+
+def describe_task(task: Task) -> dict[str, Any]:
+    graph = task.graph
+    analysis, ops = graph.analysis, graph.ops
+    return {
+        "workload_key": task.key,
+        "target": task.target.text,
+        "weight": task.weight,
+        "flop_ct": graph.flops,
+        "graph": str(graph),
+        "ops": [
+            {
+                "name": op.name,
+                "simple_access": analysis.is_simple_access(op),
+                "strictly_inlineable": analysis.is_strictly_inlineable(op),
+                "needs_multi_level_tiling": analysis.needs_multi_level_tiling(op),
+                "output": analysis.is_output(op),
+                "elementwise_match": [
+                    n for n, other in enumerate(ops) if other is not op and analysis.elementwise_match(op, other)
+                ],
+                "common_outer_iterators": [analysis.common_outer_iterators(op, other) for other in ops],
+            }
+            for op in ops
+        ],
+    }
+
+
+class _Outcome(NamedTuple):
+    key: str
+    target: str
+    time: float
+    error: int
+    line: int
+
+
+def _outcomes(path: str, strict: bool, skip: Callable[[str], None]) -> Iterator[_Outcome]:
+    def refuse(fault: str) -> None:
+        raise CostModelError(fault)
+
+    if not is_work_folder(path):
+        yield from (_Outcome(r.key, r.target.text, r.time, r.error, r.line) for r in read_log(path, strict, skip))
+        return
+    for line, key, target, costs in outcomes(Path(path).parent, refuse if strict else skip):
+        yield _Outcome(key, target, seconds(costs), (len(ERRORS) - 1) * any(cost >= FAILED for cost in costs), line)
+
+
+def summarise_logs(logs: list[str], strict: bool, same_machine: bool) -> list[dict[str, Any]]:
+    tasks: dict[tuple[str, str, str], dict[str, Any]] = {}
+    for path in logs:
+        folder, empty = "" if same_machine else str(Path(path).absolute().parent), True
+        faults: list[str] = []
+        for record in _outcomes(path, strict, faults.append):
+            key, target, empty = canonical(record.key), record.target, False
+            if (key, target, folder) not in tasks:
+                counts = {"records": 0, "measured": 0, "unmeasured": 0, "failed": 0, "errors": Counter()}
+                tasks[key, target, folder] = {
+                    "workload_key": record.key,
+                    "target": target,
+                    **counts,
+                    "best_ms": None,
+                    "file": path,
+                    "line": None,
+                }
+            task = tasks[key, target, folder]
+            task["records"] += 1
+            task["failed" if record.error else "unmeasured" if math.isnan(record.time) else "measured"] += 1
+            if record.error:
+                task["errors"][ERRORS[record.error if 0 < record.error < len(ERRORS) else -1]] += 1
+            elif record.time * 1e3 < (task["best_ms"] or math.inf):
+                task |= {"best_ms": record.time * 1e3, "file": path, "line": record.line}
+        if empty and not tasks and path == logs[-1]:
+            usual = f"{path}: holds no records. Give an Ansor log, or a task file that ends in .pkl."
+            raise CostModelError(
+                next((fault for fault in faults if "AutoTVM" in fault), usual).replace("skipped: ", "")
+            )
+        for fault in faults:
+            logger.warning(fault)
+    return [task | {"errors": dict(task["errors"])} for task in tasks.values()]
