@@ -93,7 +93,7 @@ def search(name: str, options: argparse.Namespace) -> dict[str, Any]:
     from costmodel.search.methods import DESCENDING, EVALUATIONS, METHODS
     from costmodel.search.objective import Objective
     from costmodel.search.pool import Pool
-    from costmodel.search.space import Space
+    from costmodel.search.sketching.space import Space
 
     graph, model, target = (
         peer.graph(name),

@@ -8,14 +8,15 @@ from typer.testing import CliRunner
 
 import costmodel
 from costmodel import CostModelError, Record, Sketch
-from costmodel.api.explain import _moves, explain, explain_log
+from costmodel.api.explain import explain, explain_log
 from costmodel.cli import app
 from costmodel.datasets.logs.featurizing import featurize_schedules
+from costmodel.explanation.advice import neighbours
+from costmodel.explanation.breakdown import knows, unfitted
 from costmodel.features.analytic.columns import PER
 from costmodel.features.sets import Features
 from costmodel.model.analytic import CYCLES
 from costmodel.model.architecture import Architecture
-from costmodel.model.explain import knows, unfitted
 from costmodel.model.model import Design, Model
 
 MACHINE = costmodel.load_hardware("epyc-zen3")
@@ -85,7 +86,7 @@ def test_advice_widens_a_narrow_vector_and_its_gain_is_real(sketch, found):
 
 
 def test_moves_keep_tiles_dividing_and_trade_within_a_full_split(sketch):
-    moves = list(_moves(sketch.schedule([N, 32, 8])))
+    moves = list(neighbours(sketch.schedule([N, 32, 8])))
     assert sorted(map(list, map(dict.items, moves))) == [
         [(0, 64)], [(1, 16)], [(1, 64), (2, 4)], [(2, 4)], [(2, 16), (1, 16)],
     ]  # fmt: skip

@@ -5,8 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from costmodel.api.collect_cluster import Timer, collect_on
-from costmodel.api.jobs import Packing, Sources, opened, plan, tasks_listed
+from costmodel.api.runners import Timer, opened
 from costmodel.cluster import Cluster
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
@@ -17,8 +16,10 @@ from costmodel.hardware.description import Hardware
 from costmodel.hardware.target import Target
 from costmodel.measure.reference import Inputs
 from costmodel.measure.results import Runner
-from costmodel.search.collection import Collected, fill, keep_tasks, machine_folder
-from costmodel.search.rules import Rule
+from costmodel.search.sketching.rules import Rule
+from costmodel.search.tuning.collection import Collected, fill, keep_tasks, machine_folder
+from costmodel.search.tuning.distributed import collect_on
+from costmodel.search.tuning.jobs import Packing, Sources, plan, tasks_listed
 from costmodel.workers import share_gpu
 
 

@@ -43,8 +43,9 @@ def command(
     if save_model:
         files.check_output(save_model, "model", [model] if model else [])
     log.info("Loading the model...")
-    from costmodel.api.tune import LOG, plot_format, tune
+    from costmodel.api.tune import LOG, tune
     from costmodel.graph.workloads.labels import task_label
+    from costmodel.search.tuning.results import plot_format
 
     if plot:
         plot_format(plot)

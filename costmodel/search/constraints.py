@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from costmodel.hardware.description import Hardware
 from costmodel.schedule.sketch import Sketch
-from costmodel.search.knobs import Knobs
+from costmodel.search.sketching.knobs import Knobs
 
 Constraint = Callable[[Sketch], Callable[[Float[Array, " knob"]], Any]]
 """From a sketch to a JAX function of one row of its knobs. That gives a margin or several; 0 or more is allowed."""

@@ -18,7 +18,7 @@ from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Machine
 from costmodel.lowering.tabulation.tabulate import SketchTables
 from costmodel.model.model import Design, Weights
-from costmodel.search.lattice import Lattice
+from costmodel.schedule.lattice import Lattice
 
 STARTS, STEPS, MOVES, REMEMBERED = 32, 4, 8, 512
 _PENALTY = 100.0

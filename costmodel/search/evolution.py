@@ -3,9 +3,9 @@
 import numpy as np
 
 from costmodel.schedule.sketch import Schedule
-from costmodel.search.knobs import domain_of
 from costmodel.search.pool import Pool
-from costmodel.search.sampling import Sampler
+from costmodel.search.sketching.knobs import domain_of
+from costmodel.search.sketching.sampling import Sampler
 
 _BATCH, _POPULATION, _CHILDREN = 32, 64, 128
 _ROUND = 1 << 17

@@ -11,8 +11,8 @@ import numpy as np
 from costmodel.schedule.sketch import Sketch
 from costmodel.search.descent import MOVES, STARTS, STEPS, Steps
 from costmodel.search.evolution import sample_sketches
-from costmodel.search.knobs import Knobs, domain_of
 from costmodel.search.pool import Pool
+from costmodel.search.sketching.knobs import Knobs, domain_of
 
 _FIRST_STARTS, _LAST_STARTS, _FRESH, _PATIENCE = 28, 1, 16, 8
 _EVALUATIONS_A_START = 27

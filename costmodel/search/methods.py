@@ -19,8 +19,8 @@ from costmodel.search.evolution import evolutionary_search, evolve, random_searc
 from costmodel.search.gradient import gradient_search
 from costmodel.search.objective import Objective
 from costmodel.search.pool import Candidate, Pool
-from costmodel.search.rules import Rule
-from costmodel.search.space import Given, Space
+from costmodel.search.sketching.rules import Rule
+from costmodel.search.sketching.space import Given, Space
 
 Method = Callable[[Pool], None]
 DEFAULT = "gradient"

@@ -15,6 +15,7 @@ from costmodel.hardware.description import Hardware, check_kind
 from costmodel.lowering.tabulation.tables import Bucket, covering
 from costmodel.lowering.tabulation.tabulate import SketchTables, tables_of
 from costmodel.model.model import Model
+from costmodel.schedule.lattice import Lattice
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.search.constraints import Constraint, Margins
 from costmodel.search.descent import (
@@ -31,9 +32,8 @@ from costmodel.search.descent import (
     descend,
     fingerprint,
 )
-from costmodel.search.knobs import Knobs, domain_of
-from costmodel.search.lattice import Lattice
-from costmodel.search.space import Space
+from costmodel.search.sketching.knobs import Knobs, domain_of
+from costmodel.search.sketching.space import Space
 from costmodel.training.loop import fit
 from costmodel.training.recipe import Recipe, Training
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.schedule.sketch import Schedule, Sketch
-from costmodel.search.knobs import Knobs, NoValidScheduleError, domain_of, sample
 from costmodel.search.objective import Objective
-from costmodel.search.sampling import Sample
-from costmodel.search.space import Space
+from costmodel.search.sketching.knobs import Knobs, NoValidScheduleError, domain_of, sample_knobs
+from costmodel.search.sketching.sampling import Sample
+from costmodel.search.sketching.space import Space
 
 _RANKED = 400
 
@@ -74,7 +74,7 @@ class Pool:
         """Random valid knobs; none if the sketch has none."""
         try:
             if sketch not in self.refusals:
-                return sample(sketch, count, self.rng)
+                return sample_knobs(sketch, count, self.rng)
         except NoValidScheduleError as error:
             self.refusals[sketch] = error
         return np.ones((0, len(sketch.knobs)), np.int64)

@@ -14,8 +14,8 @@ from costmodel.model.model import Design, Model
 from costmodel.search.methods import METHODS, find_schedules
 from costmodel.search.objective import Objective
 from costmodel.search.pool import Pool
-from costmodel.search.sampling import Sampler
-from costmodel.search.space import Given, Space
+from costmodel.search.sketching.sampling import Sampler
+from costmodel.search.sketching.space import Given, Space
 
 CPU, GRAPH = load_hardware("epyc-zen3"), workload("matmul", n=96, m=64, k=48)
 

@@ -14,9 +14,9 @@ from costmodel.lowering.lower import nest_of
 from costmodel.lowering.tabulation.limits import exceeded
 from costmodel.schedule import steps
 from costmodel.schedule.steps import Kind
-from costmodel.search import sample, sample_schedules, sketches
-from costmodel.search.knobs import domain_of
-from costmodel.search.space import Space
+from costmodel.search.sketching.knobs import domain_of, sample_knobs
+from costmodel.search.sketching.sampling import sample_schedules
+from costmodel.search.sketching.space import Space, sketches
 
 GRAPHS = [
     workload("matmul", n=48, m=61, k=64, bias=True, activation="relu"),
@@ -67,7 +67,7 @@ def test_gpu_sketches_fetch_together_and_reduce_across_threads():
     product, rows = sketches(GRAPHS[0], "cuda"), sketches(GRAPHS[6], "cuda")
     assert kinds_of(product) >= {steps.CacheRead, steps.FollowFusedSplit}
     assert annotations_of(product) == {Kind.BLOCK_X, Kind.VTHREAD, Kind.THREAD_X, Kind.VECTORIZE}
-    crossing = [sum(b.cross_thread for b in nest_of(s.schedule(sample(s, 1)[0])).blocks.values()) for s in rows]
+    crossing = [sum(b.cross_thread for b in nest_of(s.schedule(sample_knobs(s, 1)[0])).blocks.values()) for s in rows]
     assert sorted(crossing) == [0, 1, 1, 2]
 
 
@@ -98,7 +98,7 @@ def test_a_users_rule_comes_first_and_each_of_its_options_is_a_sketch():
 
 def test_sampling_is_uniform_over_the_factorisations():
     truth = {pair for pair in itertools.product(range(1, 25), repeat=2) if 24 % math.prod(pair) == 0}
-    rows, counts = np.unique(sample(tiled(24), 30_000), axis=0, return_counts=True)
+    rows, counts = np.unique(sample_knobs(tiled(24), 30_000), axis=0, return_counts=True)
     assert set(map(tuple, rows.tolist())) == truth
     assert np.abs(counts / counts.mean() - 1).max() < 0.15
 
@@ -112,17 +112,17 @@ def test_batched_sampling_takes_each_decision_as_often_as_building_sketches_one_
         return defaultdict(float, {key: count / len(schedules) for key, count in found.items()})
 
     space, rng = Space(graph, "llvm"), np.random.default_rng(0)
-    built = shares([(sketch := space.build(rng=rng)).schedule(sample(sketch, 1, rng)[0]) for _ in range(500)])
+    built = shares([(sketch := space.build(rng=rng)).schedule(sample_knobs(sketch, 1, rng)[0]) for _ in range(500)])
     drawn = shares(sample_schedules(graph, "llvm", 500))
     assert max(abs(built[key] - drawn[key]) for key in {*built, *drawn}) < 0.1
 
 
 def test_a_prime_extent_gets_tiles_that_do_not_divide_it():
-    assert {8, 16, 32} <= set(sample(tiled(509), 500)[:, 1].tolist())
+    assert {8, 16, 32} <= set(sample_knobs(tiled(509), 500)[:, 1].tolist())
 
 
 def test_extents_past_two_to_the_31_are_factorised_exactly():
-    assert (3 * 2**31 % sample(tiled(3 * 2**31, 3), 200).prod(1) == 0).all()
+    assert (3 * 2**31 % sample_knobs(tiled(3 * 2**31, 3), 200).prod(1) == 0).all()
 
 
 def test_rounding_keeps_valid_knobs_and_makes_any_others_valid():

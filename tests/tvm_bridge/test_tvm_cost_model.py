@@ -12,7 +12,7 @@ from costmodel import CostModelError, load_model, workload
 from costmodel.features.sets import Features
 from costmodel.model.architecture import Architecture
 from costmodel.model.model import Design, Model
-from costmodel.search.sampling import sample_schedules
+from costmodel.search.sketching.sampling import sample_schedules
 from costmodel.training.metrics import pairwise
 from costmodel.tvm import Builder, CostModel, export_schedule, export_target, export_workload, without_tensor_intrinsics
 from costmodel.tvm.meta_schedule.folders import read_entries

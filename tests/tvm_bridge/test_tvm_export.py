@@ -7,7 +7,7 @@ from tvm.s_tir import meta_schedule
 from costmodel import CostModelError, Record, Sketch, Target, read_log, workload, write_log
 from costmodel.formats.catalog import Catalog
 from costmodel.schedule.steps import Annotate, Kind
-from costmodel.search.sampling import sample_schedules
+from costmodel.search.sketching.sampling import sample_schedules
 from costmodel.tvm import export_log, export_record, export_schedule, export_target, export_workload
 from costmodel.tvm.meta_schedule.stores import context_for
 

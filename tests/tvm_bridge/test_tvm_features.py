@@ -9,7 +9,7 @@ from tvm.s_tir import meta_schedule
 
 from costmodel import workload
 from costmodel.features.sets import FROM_TVM
-from costmodel.search.sampling import sample_schedules
+from costmodel.search.sketching.sampling import sample_schedules
 from costmodel.tvm import export_schedule, export_target, export_workload, without_tensor_intrinsics
 from costmodel.tvm.meta_schedule.nests import read_stores
 from costmodel.tvm.meta_schedule.stores import context_for, store_rows

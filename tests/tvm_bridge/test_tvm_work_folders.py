@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from costmodel import CostModelError, Record, build_dataset, evaluate, rank, train, workload, write_log
-from costmodel.search.sampling import sample_schedules
+from costmodel.search.sketching.sampling import sample_schedules
 from costmodel.tvm import export_record
 from costmodel.tvm.meta_schedule.datasets import read_work_folder
 

@@ -6,8 +6,8 @@ import math
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.stage import Stage
 from costmodel.schedule.steps import BLOCKS, THREADS, Fuse, Kind
-from costmodel.search import rules
-from costmodel.search.rules import Choose, Rule
+from costmodel.search.sketching import rules
+from costmodel.search.sketching.rules import Choose, Rule
 
 _FEW_OUTPUTS, _LONG, _PARTS = 64, 1 << 15, (256, 1024, 64)
 

@@ -14,7 +14,7 @@ from costmodel.graph.workloads.keys import canonical
 from costmodel.graph.workloads.labels import task_label
 from costmodel.measure.results import Runner, measurements
 from costmodel.schedule.sketch import Schedule
-from costmodel.search.definitions import Definitions
+from costmodel.search.tuning.definitions import Definitions
 
 
 class Journal:

@@ -5,12 +5,12 @@ import itertools
 import msgspec
 
 from costmodel.schedule.choices import looping
+from costmodel.schedule.knobs import MAX_INNERMOST
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.stage import Iterator, Stage
 from costmodel.schedule.steps import Kind
-from costmodel.search import rules
-from costmodel.search.knobs import MAX_INNERMOST
-from costmodel.search.rules import Choose, Rule
+from costmodel.search.sketching import rules
+from costmodel.search.sketching.rules import Choose, Rule
 
 
 def factor_reduction(sketch: Sketch, stage: Stage, choose: Choose) -> bool:

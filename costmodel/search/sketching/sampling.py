@@ -9,11 +9,11 @@ from costmodel.graph.graph import Graph
 from costmodel.hardware.target import Target
 from costmodel.schedule.family import Family, Placed, separated
 from costmodel.schedule.sketch import Schedule, Sketch
-from costmodel.search import knobs
-from costmodel.search.knobs import NoValidScheduleError
-from costmodel.search.placing import ABSENT, Drawn, Placer, can_place
-from costmodel.search.rules import Rule
-from costmodel.search.space import Space
+from costmodel.search.sketching import knobs
+from costmodel.search.sketching.knobs import NoValidScheduleError
+from costmodel.search.sketching.placing import ABSENT, Drawn, Placer, can_place
+from costmodel.search.sketching.rules import Rule
+from costmodel.search.sketching.space import Space
 
 Seed = int | np.random.Generator
 Path = tuple[int, ...]
@@ -108,7 +108,7 @@ class Sampler:
                 yield from ((path, drawn) for drawn in node.draw(count, self._rng))
             elif node not in self._refused:
                 try:
-                    rows = knobs.sample(node, count, self._rng)
+                    rows = knobs.sample_knobs(node, count, self._rng)
                     yield path, Drawn(separated(node.structure).family(rows), np.zeros((count, 0), np.int16), rows)
                 except NoValidScheduleError as error:
                     self._refused[node] = error

@@ -1,17 +1,20 @@
 """Which knob to move which way: the score's slope, checked by scoring the neighbouring schedules."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from costmodel.explanation.breakdown import run_once
 from costmodel.features.core.batching import in_chunks
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.tabulation.tabulate import tables_of
-from costmodel.model.explain import run_once
 from costmodel.model.model import Model
+from costmodel.schedule.knobs import groups_of
+from costmodel.schedule.lattice import lengths
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.stage import Iterator
 from costmodel.schedule.state import State
@@ -88,3 +91,19 @@ def _loops(schedule: Schedule) -> list[str]:
         else "none"
         for loop, role in made
     ]
+
+
+def neighbours(schedule: Schedule) -> Iterable[Move]:
+    """Each knob's next valid value down and up. Where a split has no room left, another of its tiles gives way."""
+    now = schedule.knobs
+    for group in groups_of(schedule.sketch):
+        for knob, cap in zip(group.columns, group.caps):
+            others = [n for n in group.columns if n != knob]
+            room = -(-group.extent // math.prod(now[n] for n in others))
+            values = group.depths or lengths(room, cap, group.exact)
+            below, above = [v for v in values if v < now[knob]], [v for v in values if v > now[knob]]
+            yield from ({knob: value} for value in below[-1:] + above[:1])
+            for n in () if above else others:
+                factor = next((f for f in range(2, min(now[n], cap // now[knob]) + 1) if now[n] % f == 0), None)
+                if factor:
+                    yield {knob: now[knob] * factor, n: now[n] // factor}

@@ -14,8 +14,8 @@ from costmodel.graph.graph import Graph
 from costmodel.hardware.target import Target, as_target
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.schedule.steps import knob_count, open_knobs
-from costmodel.search import cpu, gpu
-from costmodel.search.rules import Rule
+from costmodel.search.sketching import cpu, gpu
+from costmodel.search.sketching.rules import Rule
 
 Answerer = Callable[[str, int], int]
 """From a question and its number of options to the number of one."""

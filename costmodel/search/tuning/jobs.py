@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, closing, nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -15,9 +14,6 @@ from costmodel.hardware.description import Hardware, check_kind
 from costmodel.hardware.host import host_hardware, host_target
 from costmodel.hardware.machines import generic_hardware, known_hardware, load_hardware, target_of
 from costmodel.hardware.target import Target, as_target
-from costmodel.measure.reference import Inputs
-from costmodel.measure.results import Runner
-from costmodel.measure.runner import CRunner
 
 Source = Graph | Task | PathLike
 Sources = Source | Iterable[Source]
@@ -79,29 +75,3 @@ def plan(
         where = msgspec.structs.replace(base, layout_rewrite=0 if base.gpu else layout)
         jobs[graph.key] = Job(graph, where, weight + (jobs[graph.key].weight if graph.key in jobs else 0))
     return list(jobs.values()), machine
-
-
-def opened(runner: Runner | str, hardware: Hardware, inputs: Inputs | None) -> AbstractContextManager[Runner]:
-    """`runner_for`. One that is made here is closed afterwards, with its processes and its temporary folder."""
-    made: Any = runner_for(runner, hardware, inputs)
-    return closing(made) if isinstance(runner, str) else nullcontext(made)
-
-
-def runner_for(runner: Runner | str, hardware: Hardware, inputs: Inputs | None = None) -> Runner:
-    """Your own runner, or the one named "c" or "tvm"."""
-    if not isinstance(runner, str):
-        if inputs is not None:
-            raise CostModelError("`inputs` are for the runners named 'c' and 'tvm'. Give your own runner its own.")
-        return runner
-    if runner == "tvm":
-        from costmodel.tvm import Runner as TvmRunner
-
-        return TvmRunner(inputs=inputs)
-    if runner != "c":
-        raise CostModelError(f"There is no runner {runner!r}. {suggestion(runner, ['c', 'tvm'])}")
-    if hardware.kind != "cpu":
-        raise CostModelError(
-            f"The C runner times CPU kernels only, and {hardware.name!r} is a {hardware.kind.upper()}. Give a runner "
-            "for that device, or tune with --trials 0 for the model's best guess."
-        )
-    return CRunner(inputs=inputs)

@@ -18,11 +18,11 @@ from costmodel.hardware.machines import is_outdated, load_hardware
 from costmodel.hardware.origin import description
 from costmodel.hardware.target import Target
 from costmodel.measure.results import Runner
-from costmodel.search.definitions import Definitions
-from costmodel.search.journal import Journal
-from costmodel.search.knobs import NoValidScheduleError
-from costmodel.search.rules import Rule
-from costmodel.search.sampling import sample_schedules
+from costmodel.search.sketching.knobs import NoValidScheduleError
+from costmodel.search.sketching.rules import Rule
+from costmodel.search.sketching.sampling import sample_schedules
+from costmodel.search.tuning.definitions import Definitions
+from costmodel.search.tuning.journal import Journal
 
 
 class Collected(NamedTuple):

@@ -7,18 +7,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from costmodel.api.jobs import Job, runner_for
 from costmodel.cluster import Cluster, WorkerLostError
 from costmodel.errors import CostModelError, log
 from costmodel.formats.log import read_log
 from costmodel.graph.workloads.labels import task_label
 from costmodel.hardware.description import Hardware
-from costmodel.hardware.host import host_hardware, host_target
 from costmodel.hardware.target import Target
-from costmodel.measure.reference import Inputs
-from costmodel.measure.results import Measurement, Runner, measurements
+from costmodel.measure.results import Measurement
 from costmodel.schedule.sketch import Schedule
-from costmodel.search.collection import Collected, host_suffix, log_name, machine_folder
+from costmodel.search.tuning.collection import Collected, host_suffix, log_name, machine_folder
+from costmodel.search.tuning.jobs import Job
 
 Planner = Callable[[tuple[Hardware, Target] | None], tuple[list[Job], Hardware]]
 Fill = Callable[..., Collected]
@@ -27,32 +25,17 @@ _ATTEMPTS = 3
 """Times that a machine may lose its worker, with no task finished in between, before it is given up."""
 
 
-class Timer:
-    """Lives on a node. It measures only when asked, so each record is on the caller's disk before the next is made."""
-
-    def __init__(self, runner: Runner | str, inputs: Inputs | None) -> None:
-        self.runner, self.inputs = runner, inputs
-
-    def host(self) -> tuple[Hardware, Target]:
-        return host_hardware(), host_target()
-
-    def begin(self, schedules: Sequence[Schedule], machine: Hardware) -> None:
-        self.runner, self.inputs = runner_for(self.runner, machine, self.inputs), None
-        self.measurements = (result for _, result in measurements(self.runner, schedules))
-
-    def measure(self) -> Measurement | None:
-        return next(self.measurements, None)
-
-
 class _Machine(NamedTuple):
     hardware: Hardware
     jobs: list[Job]
     folder: Path
 
 
-def collect_on(cluster: Cluster, planner: Planner, timer: Timer, root: Path, count: int, fill: Fill) -> list[Collected]:
+def collect_on(
+    cluster: Cluster, planner: Planner, timer: object, root: Path, count: int, fill: Fill
+) -> list[Collected]:
     """A task whose machine is lost starts afresh on another. What was measured stays, and is never compared with
-    that."""
+    that. `timer` is sent to each node, and has the methods `host`, `begin` and `measure`."""
     with ExitStack() as claims:
         run = _Run(cluster, planner, timer, root, count, fill, claims)
         try:
@@ -68,7 +51,7 @@ class _Run:
         self,
         cluster: Cluster,
         planner: Planner,
-        timer: Timer,
+        timer: object,
         root: Path,
         count: int,
         fill: Fill,

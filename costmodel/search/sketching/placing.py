@@ -12,10 +12,11 @@ import numpy as np
 
 from costmodel.schedule.choices import FUSED, NO_PRAGMA, ROOT, Choices, choices_of, is_threaded, looping, packed
 from costmodel.schedule.family import Family
+from costmodel.schedule.knobs import UNROLL_DEPTHS
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.steps import Kind
-from costmodel.search import cpu
-from costmodel.search.knobs import UNROLL_DEPTHS, domain_of
+from costmodel.search.sketching import cpu
+from costmodel.search.sketching.knobs import domain_of
 
 ABSENT = -1
 """In place of the answer to a question that was not asked, and of a knob that a sketch does not have."""

@@ -15,12 +15,12 @@ from costmodel.hardware.machines import continues
 from costmodel.measure.results import Runner
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.evolution import mutated
-from costmodel.search.journal import Journal
-from costmodel.search.knobs import NoValidScheduleError
 from costmodel.search.methods import Method
 from costmodel.search.objective import Objective
 from costmodel.search.pool import Candidate, Pool, register_tile
-from costmodel.search.space import Space
+from costmodel.search.sketching.knobs import NoValidScheduleError
+from costmodel.search.sketching.space import Space
+from costmodel.search.tuning.journal import Journal
 
 BATCH = 16
 _ELITE = 4

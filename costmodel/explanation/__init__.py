@@ -1,0 +1,1 @@
+"""Where a schedule's predicted time goes, and which knob to move."""

@@ -1,0 +1,104 @@
+"""The whole explanation of one schedule, or of two side by side."""
+
+import math
+from typing import Any
+
+from costmodel.explanation.advice import advise, neighbours
+from costmodel.explanation.breakdown import breakdown, constants, differences, knows, unfitted
+from costmodel.explanation.plot import check_plot, plot_explanation
+from costmodel.files import PathLike
+from costmodel.graph.workloads.labels import task_label
+from costmodel.hardware.description import Hardware, check_kind
+from costmodel.hardware.machines import assumed_hardware, load_hardware
+from costmodel.lowering.lower import nest_of
+from costmodel.lowering.tabulation.limits import exceeded
+from costmodel.model.file import load_model
+from costmodel.model.model import Model
+from costmodel.schedule.sketch import Schedule
+
+
+def explanation_of(
+    chosen: list[tuple[str, Schedule, float | None]],
+    source: PathLike | Model,
+    hardware: PathLike | Hardware | None,
+    plot: PathLike | None,
+) -> dict[str, Any]:
+    if plot is not None:
+        check_plot(plot)
+    model, target, notes = load_model(source), chosen[0][1].sketch.target, []
+    kind = "gpu" if target.gpu else "cpu"
+    own = model.hardware if model.hardware and model.hardware.kind == kind else None
+    machine = load_hardware(hardware or assumed_hardware(target, own))
+    for _, schedule, _ in chosen:
+        check_kind(machine, schedule.sketch.target)
+    scorer = timer = model
+    if not knows(model, kind):
+        scorer = timer = unfitted()
+        notes.append(
+            f"The model was not trained on {kind.upper()} sketches, so every figure comes from the unfitted analytic "
+            "model. Give a model trained on this machine's logs for better ones."
+        )
+    elif constants(model) is None:
+        timer = unfitted()
+        notes.append(
+            "The model has no analytic part, so times come from the unfitted analytic model. Scores and advice are "
+            "the model's own."
+        )
+    schedules = [
+        {
+            "name": name,
+            "workload_key": schedule.sketch.graph.key,
+            "task": task_label(schedule.sketch.graph.key, schedule.sketch.graph),
+            "measured_ms": measured,
+            "over_limits": exceeded(nest_of(schedule), schedule.sketch.target),
+        }
+        | breakdown(timer, schedule, machine)
+        | advise(scorer, schedule, machine, list(neighbours(schedule)))
+        for name, schedule, measured in chosen
+    ]
+    comparison = _compared(schedules, [each for _, each, _ in chosen], notes) if len(chosen) == 2 else None
+    explained = {
+        "hardware": machine.name,
+        "times_from": "model" if timer is model else "unfitted",
+        "scores_from": "model" if scorer is model else "unfitted",
+        "notes": notes,
+        "schedules": schedules,
+        "comparison": comparison,
+    }
+    if plot is not None:
+        plot_explanation(explained, plot)
+    return explained
+
+
+def _compared(both: list[dict[str, Any]], schedules: list[Schedule], notes: list[str]) -> dict[str, Any]:
+    """One that breaks a limit and never ran loses; otherwise the higher score wins."""
+    standing = [(not each["over_limits"] or each["measured_ms"] is not None, each["score"]) for each in both]
+    won = int(standing[1] > standing[0])
+    winner, loser, tied = both[won], both[1 - won], standing[0] == standing[1]
+    saved = differences(winner, loser)
+    if tied:
+        reason = "The model cannot tell these two apart."
+    elif standing[0][0] != standing[1][0]:
+        reason = f"{winner['name'].capitalize()} wins, since the other cannot run: {loser['over_limits'][0]}"
+    elif winner["predicted_ms"] >= loser["predicted_ms"]:
+        reason = f"The model prefers {winner['name']}, but the unfitted analytic model does not, so cannot say why."
+    else:
+        gains = [row for row in saved["saved_by_work"] if row["ms"] >= 0.1 * saved["saved_by_work"][0]["ms"]][:3]
+        reason = (
+            f"{winner['name'].capitalize()} is predicted to be {loser['predicted_ms'] / winner['predicted_ms']:.2f} "
+            "times as fast. It saves most on "
+            + ", ".join(f"{row['work'].replace('_', ' ')} ({row['ms']:.3g} ms)" for row in gains)
+            + "."
+        )
+    if winner["workload_key"] != loser["workload_key"]:
+        notes.append("These are schedules of different tasks, and a model learns to rank within one.")
+    if not tied and (winner["measured_ms"] or 0) > (loser["measured_ms"] or math.inf):
+        notes.append(f"The measurements disagree with the model: {loser['name']} was the faster.")
+    first, second = (dict(zip((knob.name for knob in each.sketch.knobs), each.knobs)) for each in schedules)
+    return {
+        "winner": None if tied else won,
+        "reason": reason,
+        **saved,
+        "same_sketch": schedules[0].sketch.steps == schedules[1].sketch.steps,
+        "knobs": {name: [value, second[name]] for name, value in first.items() if second.get(name, value) != value},
+    }

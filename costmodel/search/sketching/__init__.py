@@ -1,0 +1,1 @@
+"""The rules that make a graph's sketches, and samplers over them."""

@@ -1,0 +1,1 @@
+"""Measuring: the tuning loop, collecting training data, and their logs."""
