@@ -89,7 +89,7 @@ def sum_up_kernels(rows: list[dict[str, Any]]) -> dict[str, Any]:
 def search(name: str, options: argparse.Namespace) -> dict[str, Any]:
     """Mean best score over seeds. Every method has its program compiled first, and lowers its sketches anew."""
     from costmodel.hardware.host import host_hardware, host_target
-    from costmodel.model.file import load_model
+    from costmodel.model.model import load_model
     from costmodel.search.methods import DESCENDING, EVALUATIONS, METHODS
     from costmodel.search.objective import Objective
     from costmodel.search.pool import Pool

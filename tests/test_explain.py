@@ -1,6 +1,5 @@
 import json
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +16,8 @@ from costmodel.features.analytic.columns import PER
 from costmodel.features.sets import Features
 from costmodel.model.analytic import CYCLES
 from costmodel.model.architecture import Architecture
-from costmodel.model.model import Design, Model
+from costmodel.model.design import Design
+from costmodel.model.model import Model
 
 MACHINE = costmodel.load_hardware("epyc-zen3")
 N = 256
@@ -126,7 +126,7 @@ def test_a_model_without_an_analytic_part_scores_but_does_not_time(pair, found):
 
 def test_a_model_for_another_kind_of_machine_is_set_aside(pair, found):
     moved = np.float32([[0.3 * name.startswith("gpu") for name in CYCLES]])
-    model = replace(unfitted(), weights=unfitted().weights | {"analytic.adjustment": moved})
+    model = Model(unfitted().design, unfitted().weights | {"analytic.adjustment": moved})
     assert knows(model, "gpu")
     other = explain(pair[0], model=model)
     assert other["scores_from"] == "unfitted" and "not trained on CPU" in other["notes"][0]

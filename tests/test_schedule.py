@@ -12,7 +12,7 @@ from costmodel import CostModelError, Sketch, te
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import parse_record
 from costmodel.graph.evaluate import evaluate
-from costmodel.lowering.index import Digit
+from costmodel.lowering.loops import Digit
 from costmodel.lowering.lower import nest_of
 from costmodel.lowering.tabulation.tabulate import family_tables
 from costmodel.schedule.family import Family

@@ -11,7 +11,8 @@ from costmodel.datasets.batches import Sampler, comparable
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.splits import held_out
 from costmodel.errors import CostModelError, log
-from costmodel.model.model import Design, Model, Weights
+from costmodel.model.design import Design, Weights
+from costmodel.model.model import Model
 from costmodel.model.provenance import trained_on
 from costmodel.training import metrics
 from costmodel.training.checkpoints import Checkpoint, Checkpoints, Position, run_digest
@@ -66,7 +67,7 @@ def fit(
         "records": sum(map(len, run.groups)),
         "tasks": len(run.groups),
         "curves": run.position.curves,
-        **trained_on(((task.key, task.target) for task in learnt), init),
+        **trained_on(((task.key, task.target) for task in learnt), init.provenance if init else None),
     }
     return Model(run.design, weights, data.hardware or (init.hardware if init else None), info)
 

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array
 
 from costmodel.datasets.batches import Batch
-from costmodel.model.model import Design, Weights
+from costmodel.model.design import Design, Weights
 from costmodel.model.network import Network
 from costmodel.training.losses import LOSSES
 

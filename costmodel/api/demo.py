@@ -53,7 +53,7 @@ def unpack_demo(folder: PathLike) -> Path:
 
 def _is_demos(model: Path, tasks: Path) -> bool:
     """Whether a model was trained by the demo's recipe on all of the demo's records."""
-    from costmodel.model.file import load_model
+    from costmodel.model.model import load_model
 
     info = load_model(model).info
     records = sum(record.time > 0 for record in read_log(tasks.parent / "train" / "train.json"))

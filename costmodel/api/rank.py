@@ -11,7 +11,7 @@ from costmodel.datasets.logs.sources import Logs, Reading, Sources
 from costmodel.errors import log
 from costmodel.files import PathLike
 from costmodel.formats.tasks import read_tasks
-from costmodel.model.provenance import check_trained_for, kind_of, task_digest, task_digests
+from costmodel.model.provenance import kind_of, task_digest
 from costmodel.training.evaluation import judge_network
 
 if TYPE_CHECKING:
@@ -24,13 +24,13 @@ _ROWS = 8192
 def _scored(model: "PathLike | Model", sources: Sources) -> tuple["Model", "Dataset", np.ndarray]:
     """The model; the records, without their features; and each member's scores."""
     from costmodel.datasets.dataset import Dataset
-    from costmodel.model.file import load_model
+    from costmodel.model.model import load_model
     from costmodel.training.metrics import member_scores
 
     loaded, parts, scores = load_model(model), [], []
     for data in sources.stream(loaded.features):
         for kind in {kind_of(task.target) for task in data.tasks}:
-            check_trained_for(loaded, kind)
+            loaded.provenance.check(kind)
         scores.append(member_scores(loaded, data))
         parts.append(replace(data, rows=np.zeros((0, 0), np.float32)))
     return loaded, Dataset.join(parts), np.concatenate(scores)
@@ -91,7 +91,10 @@ def evaluate(
         log.warning(
             f"{len(result['skipped'])} tasks skipped: under {metrics.MIN_RECORDS} measured records, or equal times."
         )
-    trained, judged = task_digests(loaded), {task_digest(task.key, task.target) for task in data.tasks}
+    trained, judged = (
+        loaded.provenance.listed("task_digests"),
+        {task_digest(task.key, task.target) for task in data.tasks},
+    )
     if seen := len(judged & trained):
         log.warning(
             f"The model was trained on {seen} of these {len(judged)} tasks, so its figures are better than on new ones."

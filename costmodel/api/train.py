@@ -36,7 +36,7 @@ def train(
     if output is not None:
         files.check_output(output, "model", paths_among(init, config))
     sources = Sources(logs, **reading)
-    from costmodel.model.file import load_model
+    from costmodel.model.model import load_model
     from costmodel.training.checkpoints import Checkpoints
     from costmodel.training.devices import Devices
     from costmodel.training.loop import fit

@@ -16,8 +16,7 @@ from costmodel.hardware.origin import save_beside
 from costmodel.hardware.target import Target
 from costmodel.measure.reference import Inputs
 from costmodel.measure.results import Runner
-from costmodel.model.file import load_model
-from costmodel.model.model import Model
+from costmodel.model.model import Model, load_model
 from costmodel.search import methods
 from costmodel.search.constraints import Constraint
 from costmodel.search.objective import Objective

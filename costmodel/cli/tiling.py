@@ -33,7 +33,7 @@ def command(
 ) -> None:
     """Analyse the tilings of a kernel for an accelerator with explicit on-chip memory."""
     from costmodel.api.tiling import analyze_tiling
-    from costmodel.graph.workloads.named import load_workloads
+    from costmodel.graph.workloads.registry import load_workloads
 
     tiles = _tiles(tile) if tile else None
     for path in workloads or []:

@@ -13,10 +13,11 @@ from costmodel.errors import CostModelError
 from costmodel.graph.evaluate import evaluate_operation
 from costmodel.graph.expressions.expr import Axis, Binary, Const, Expr, Load, Select, cast, select, walk
 from costmodel.graph.tensor import Operation, Tensor
-from costmodel.lowering.index import Digit, Index
+from costmodel.lowering.index import Index
 from costmodel.lowering.layout import Packing, packings
+from costmodel.lowering.loops import Digit, Loop
 from costmodel.lowering.lower import nest_of
-from costmodel.lowering.nest import Block, Loop
+from costmodel.lowering.nest import Block
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.steps import Kind
 

@@ -18,7 +18,8 @@ from costmodel.lowering.lower import lower
 from costmodel.lowering.tabulation.tabulate import tables_of
 from costmodel.model.analytic import CAUSES, CYCLES
 from costmodel.model.architecture import Architecture
-from costmodel.model.model import Design, Model
+from costmodel.model.design import Design
+from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule
 
 run_once = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})

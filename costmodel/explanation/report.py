@@ -12,8 +12,7 @@ from costmodel.hardware.description import Hardware, check_kind
 from costmodel.hardware.machines import assumed_hardware, load_hardware
 from costmodel.lowering.lower import nest_of
 from costmodel.lowering.tabulation.limits import exceeded
-from costmodel.model.file import load_model
-from costmodel.model.model import Model
+from costmodel.model.model import Model, load_model
 from costmodel.schedule.sketch import Schedule
 
 

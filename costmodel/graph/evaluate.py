@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.dtypes import HALVES, is_float
+from costmodel.graph.expressions.dtypes import HALVES, is_float, numpy_dtype
 from costmodel.graph.expressions.expr import Axis, Binary, Call, Cast, Const, Expr, Load, Not, Select, walk
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Reducer, Tensor
@@ -46,16 +46,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "shift_left": np.left_shift, "shift_right": np.right_shift, "bitwise_and": np.bitwise_and,
     "bitwise_or": np.bitwise_or, "bitwise_xor": np.bitwise_xor, "bitwise_not": np.invert,
 }  # fmt: skip
-
-
-def numpy_dtype(dtype: str) -> np.dtype:
-    if dtype == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    if dtype.removeprefix("u") in ("int1", "int4"):
-        raise CostModelError(f"Kernels cannot run on {dtype}, which is narrower than a byte. Use int8 or uint8.")
-    return np.dtype(dtype)
 
 
 def check_function(name: str) -> None:

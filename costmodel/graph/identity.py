@@ -4,16 +4,20 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from costmodel.graph.expressions.expr import Const, Expr, Load, Var, is_rounded, walk
-from costmodel.graph.tensor import Operation
-
-if TYPE_CHECKING:
-    from costmodel.graph.graph import Graph
+from costmodel.graph.tensor import Operation, Tensor
 
 
-def digest(graph: "Graph") -> str:
+class _Graph(Protocol):
+    ops: tuple[Operation, ...]
+    tensors: tuple[Tensor, ...]
+
+    def text(self, rounded: bool) -> str: ...
+
+
+def digest(graph: _Graph) -> str:
     """Changes with anything that could change a kernel or its time, and not with a name."""
     position = {op: n for n, op in enumerate(graph.ops)}
 
@@ -24,19 +28,19 @@ def digest(graph: "Graph") -> str:
     return _hashed(json.dumps([parts, graph.tensors], default=plain))
 
 
-def short_key(graph: "Graph") -> str:
+def short_key(graph: _Graph) -> str:
     """From the graph's text, with numbers to six digits. Logs name most graphs by this."""
     reductions = [[(axis.start, axis.extent) for axis in op.reduce_axis] for op in graph.ops]
     wiring = [[graph.ops.index(tensor.op) for tensor in op.inputs] for op in graph.ops]
     return _key(graph, _hashed(f"{graph.text(rounded=True)}{reductions}{wiring}"))
 
 
-def key(graph: "Graph") -> str:
+def key(graph: _Graph) -> str:
     """The short key, unless another graph could have the same text."""
     return _key(graph, digest(graph)) if any(map(_is_ambiguous, graph.ops)) else short_key(graph)
 
 
-def _key(graph: "Graph", name: str) -> str:
+def _key(graph: _Graph, name: str) -> str:
     return json.dumps([name, *(tensor.shape for tensor in graph.tensors)])
 
 

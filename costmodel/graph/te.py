@@ -23,7 +23,7 @@ from costmodel.graph.expressions.dtypes import bytes_of, holds, is_float
 from costmodel.graph.expressions.expr import Axis, Call, Expr, as_expr, binary
 from costmodel.graph.reductions import Reduction, comm_reducer, max_value, min_value, reduce_axis, several
 from costmodel.graph.tensor import Operation, Tensor
-from costmodel.graph.workloads.named import register_workload
+from costmodel.graph.workloads.registry import register_workload
 
 __all__ = [
     "abs", "all", "any", "argmax", "argmin", "cast", "ceil", "comm_reducer", "compute", "const", "cos", "erf",

@@ -7,48 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from costmodel.graph.expressions.dtypes import is_float
 from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Var
+from costmodel.lowering.loops import Digit, Loop
 from costmodel.schedule.integers.scalar import (
     Value,
     ceildiv,
     choose,
     divides,
     floordiv,
-    gate,
     less,
     lowest,
     maximum,
     minimum,
 )
-
-if TYPE_CHECKING:
-    from costmodel.lowering.nest import Loop
-
-
-class Digit:
-    """`loop // below % extent`: a loop's variable, or one of the loops that were fused into it.
-
-    `above` is the product of the extents fused outside it, and `rank` grows from the outermost digit of a nest inwards.
-    `origin` is the same digit of the loop's own `origin`.
-    """
-
-    __slots__ = ("above", "below", "extent", "fused", "key", "live", "loop", "loops", "origin", "present", "rank")
-
-    def __init__(
-        self, loop: Loop, extent: Value, below: Value, above: Value, position: int, origin: Digit | None = None
-    ) -> None:
-        self.origin = origin or self
-        self.loop, self.extent, self.below, self.above = loop, extent, below, above
-        self.key = (loop.depth, position, extent, below, above)
-        self.present = less(1, extent)
-        self.fused = below != 1 or above != 1
-        self.loops, self.live, self.rank = (loop,), gate(extent), (loop.depth, position)
-
-    def bounds(self, depth: int) -> tuple[Value, Value]:
-        return 0, self.extent - 1 if self.loop.depth >= depth else 0
 
 
 class Part:

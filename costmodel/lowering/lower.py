@@ -6,8 +6,9 @@ from costmodel.errors import CostModelError
 from costmodel.graph.expressions.expr import Load
 from costmodel.graph.tensor import Operation
 from costmodel.lowering.frames import Frames, Slot, frames_of
-from costmodel.lowering.index import ZERO, Digit, Index, Term
-from costmodel.lowering.nest import Block, Guard, Loop, Nest
+from costmodel.lowering.index import ZERO, Index, Term
+from costmodel.lowering.loops import Digit, Loop
+from costmodel.lowering.nest import Block, Guard, Nest
 from costmodel.lowering.region import Span, span_of, whole
 from costmodel.schedule import rewrites
 from costmodel.schedule.integers.scalar import Value, choose, less, maximum, product

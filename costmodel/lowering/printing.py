@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 
 from costmodel.graph.expressions.expr import COMPARISONS, Binary, Expr, render
-from costmodel.lowering.index import Digit, Index, Term
-from costmodel.lowering.lower import nest_of
-from costmodel.lowering.nest import Block, Guard, Loop
+from costmodel.lowering.index import Index, Term
+from costmodel.lowering.loops import Digit, Loop
+from costmodel.lowering.lower import lower
+from costmodel.lowering.nest import Block, Guard
 from costmodel.schedule.rewrites import Running, stored_values
-from costmodel.schedule.sketch import Schedule
+from costmodel.schedule.state import State
 from costmodel.schedule.steps import BOUND, Kind
 
 
@@ -30,9 +31,9 @@ def _term_text(term: Term, name: Callable[[Loop], str]) -> str:
     return f"{f'({base})' if ' + ' in base or ' - ' in base else base} {'%' if term.modulo else '//'} {term.by}"
 
 
-def schedule_text(schedule: Schedule) -> str:
+def nest_text(state: State) -> str:
     """Loops of extent 1 are left out, and a fused loop goes by a short name in indices."""
-    nest, names = nest_of(schedule), dict[Loop, str]()
+    nest, names = lower(state), dict[Loop, str]()
     for block in reversed(nest.blocks.values()):
         taken = {names[loop] for loop in block.outer}
         for loop in block.loops:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Var
-from costmodel.lowering.index import ZERO, Digit, Index, Part, Term, constant, widen
+from costmodel.lowering.index import ZERO, Index, Part, Term, constant, widen
+from costmodel.lowering.loops import Digit, Loop
 from costmodel.schedule.integers.scalar import (
     Value,
     ceildiv,
@@ -20,10 +21,7 @@ from costmodel.schedule.integers.scalar import (
     nonzero,
 )
 
-if TYPE_CHECKING:
-    from costmodel.lowering.nest import Loop
-
-Fixed: TypeAlias = "Mapping[Loop, Loop]"
+Fixed = Mapping[Loop, Loop]
 """The loops around a producer, each under its `origin`."""
 
 

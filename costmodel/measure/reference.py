@@ -9,8 +9,8 @@ import numpy as np
 
 from costmodel.codegen.reads import check_reads, stray_read
 from costmodel.errors import CostModelError, suggestion
-from costmodel.graph.evaluate import checked, evaluate, numpy_dtype
-from costmodel.graph.expressions.dtypes import HALVES, is_float, range_of
+from costmodel.graph.evaluate import checked, evaluate
+from costmodel.graph.expressions.dtypes import HALVES, is_float, numpy_dtype, range_of
 from costmodel.graph.expressions.expr import Load, walk
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Tensor

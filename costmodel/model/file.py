@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import msgspec
@@ -15,7 +15,7 @@ from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.hardware.description import Hardware
 from costmodel.model.architecture import Architecture
-from costmodel.model.model import Design, Model
+from costmodel.model.design import Design, Weights
 
 VERSION = 1
 SHIPPED = Path(__file__).parent.parent / "assets" / "models"
@@ -44,7 +44,14 @@ def _digest(design: Design, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def save_model(model: Model, path: PathLike) -> None:
+class ModelFile(NamedTuple):
+    design: Design
+    weights: Weights
+    hardware: Hardware | None
+    info: dict[str, Any]
+
+
+def write_model(model: ModelFile, path: PathLike) -> None:
     arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in model.weights.items()}
     features, network = model.design
     description = _Description(
@@ -53,19 +60,15 @@ def save_model(model: Model, path: PathLike) -> None:
     files.write(path, safetensors.numpy.save(arrays, {_KEY: msgspec.json.encode(description).decode()}))
 
 
-def load_model(source: PathLike | Model) -> Model:
-    """A model from its file, or a shipped one by name (`x86`, `x86-metaschedule`). A file of that name wins."""
-    if isinstance(source, Model):
-        return source
+def read_model(source: PathLike) -> ModelFile:
+    """A file, or a shipped model by name. A file of that name wins."""
     shipped = {path.stem: path for path in SHIPPED.glob("*.safetensors")}
     path = Path(source) if Path(source).is_file() else shipped.get(str(source))
     if path is None:
         raise CostModelError(f"{source}: neither a model file nor a shipped model. {suggestion(str(source), shipped)}")
-    data = files.read_bytes(path)
     try:
-        arrays = safetensors.numpy.load(data)
-        header = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        text = header["__metadata__"][_KEY]
+        with safetensors.safe_open(path, "np") as file:
+            text, arrays = file.metadata()[_KEY], {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         version = msgspec.json.decode(text, type=_Versioned).version
         if version > VERSION:
             raise CostModelError(f"it has format version {version}, and this release reads up to {VERSION}")
@@ -83,8 +86,20 @@ def load_model(source: PathLike | Model) -> Model:
             raise ValueError("its weights are not finite float32 numbers")
     except CostModelError as error:
         raise CostModelError(f"{path}: cannot use this model: {str(error).rstrip('.')}. Upgrade costmodel.") from error
+    except OSError as error:
+        raise CostModelError(f"{path}: cannot read it ({error}). Check the path.") from error
     except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise CostModelError(
             f"{path}: not a costmodel model file, or damaged ({str(error)[:120]}). Copy it again, or train a new one."
         ) from error
-    return Model(design, jax.device_put(arrays), described.hardware, described.info)
+    if "kinds" not in described.info and described.info.get("records"):
+        described.info["kinds"] = _kinds(design, arrays, described.hardware)
+    return ModelFile(design, jax.device_put(arrays), described.hardware, described.info)
+
+
+def _kinds(design: Design, arrays: dict[str, np.ndarray], hardware: Hardware | None) -> list[str]:
+    """For a file that does not list the kinds of machine that it has seen, from the mean of the column that flags a GPU."""
+    names, found = design.features.names, {str(hardware.kind)} & {"cpu", "gpu"} if hardware else set()
+    for share in [arrays["mean"][:, names.index(name)] for name in ("analytic.gpu", "is_gpu") if name in names][:1]:
+        found |= {kind for kind, seen in (("cpu", share < 0.999), ("gpu", share > 0)) if seen.any()}
+    return sorted(found)

@@ -1,13 +1,11 @@
 """A trained model: the extractor and the network as one jitted function of a sketch's knobs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import msgspec
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
@@ -16,61 +14,20 @@ from costmodel.features import extract, on_chip
 from costmodel.features.core import batching
 from costmodel.features.core.batching import HardwareLike, Sketches
 from costmodel.features.core.blocks import in_blocks
-from costmodel.features.core.compiling import kept, quickly_compiled
+from costmodel.features.core.compiling import quickly_compiled
 from costmodel.features.core.families import IN_MEMORY, SEARCHING, Buckets, over_families
-from costmodel.features.core.nests import Nests, stored
+from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Features, Machine
 from costmodel.files import PathLike
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.tabulation.tabulate import FamilyTables, ScheduleTables, SketchTables, tables_of
-from costmodel.model.architecture import Architecture
-from costmodel.model.provenance import check_trained_for
+from costmodel.model.design import Design, Weights
+from costmodel.model.file import ModelFile, read_model, write_model
+from costmodel.model.provenance import Provenance
 from costmodel.schedule.family import Placed, families_of
 from costmodel.schedule.sketch import Schedule, Sketch
 
-if TYPE_CHECKING:
-    from costmodel.model.network import Network
-
-Weights = dict[str, Array]
-"""A network's arrays by path. In a model, each has a leading axis over the ensemble's members."""
-
 _AT_ONCE = 1 << 16
-
-
-class Design(NamedTuple):
-    """All of a model but its weights: what XLA compiles for."""
-
-    features: Features
-    network: Architecture
-
-    def fresh(self, seed: int) -> Weights:
-        """One member's initial weights."""
-        return _networks().fresh(self.features.names, self.network, seed)
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        found = kept(
-            ("shapes", self), lambda: msgspec.json.encode(_networks().shapes(self.features.names, self.network))
-        )
-        return msgspec.json.decode(found, type=dict[str, tuple[int, ...]])
-
-    def member(self, weights: Weights) -> "Network":
-        return _networks().restored(self.features.names, self.network, weights)
-
-    def scores(
-        self, weights: Weights, columns: Float[Array, "column S N"], mask: Bool[Array, "S N"]
-    ) -> Float[Array, "member N"]:
-        members = [
-            self.member({name: array[n] for name, array in weights.items()}) for n in range(self.network.members)
-        ]
-        rows = stored(columns.T)
-        return jnp.stack([jax.vmap(member)(rows, mask.T) for member in members])
-
-
-def _networks() -> Any:
-    """Flax is slow to import, and a command that finds its traces on disk does without it."""
-    from costmodel.model import network
-
-    return network
 
 
 class Scored(NamedTuple):
@@ -129,14 +86,17 @@ def _of_rows(design: Design, weights: Weights, rows: Float[Array, "N S column"],
     return design.scores(weights, rows.T, mask.T).T
 
 
-@dataclass(frozen=True, eq=False)
 class Model:
     """`hardware` is the machine that it was trained for, if only one; `info` records how it was trained."""
 
-    design: Design
-    weights: Weights
-    hardware: Hardware | None = None
-    info: dict[str, Any] = field(default_factory=dict)
+    def __init__(
+        self, design: Design, weights: Weights, hardware: Hardware | None = None, info: dict[str, Any] | None = None
+    ) -> None:
+        self.design, self.weights, self.hardware, self.provenance = design, weights, hardware, Provenance(info or {})
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return self.provenance.info
 
     @property
     def features(self) -> Features:
@@ -184,7 +144,7 @@ class Model:
         """Scores by position. If `many` are to come, they get a snug bucket at once."""
         buckets = _buckets(self.design, many)
         for gpu in {placed.family.structure.target.gpu for placed in families}:
-            check_trained_for(self, "gpu" if gpu else "cpu")
+            self.provenance.check("gpu" if gpu else "cpu")
 
         def scores(machine: Machine, parts: list[FamilyTables]) -> np.ndarray:
             kernel = partial(_predict_mixed, self.design, self.weights, jax.device_put(machine))
@@ -213,7 +173,7 @@ class Model:
             )
 
     def machine(self, sketch: Sketches, hardware: HardwareLike = None) -> Machine:
-        check_trained_for(self, "gpu" if batching.first(sketch).target.gpu else "cpu")
+        self.provenance.check("gpu" if batching.first(sketch).target.gpu else "cpu")
         return batching.machine_for(self.features, sketch, hardware, self.hardware)
 
     def kernel(self, sketch: Sketches, hardware: HardwareLike = None) -> jax.tree_util.Partial:
@@ -221,9 +181,7 @@ class Model:
         return jax.tree_util.Partial(_bound(self.design), self.weights, self.machine(sketch, hardware))
 
     def save(self, path: PathLike) -> None:
-        from costmodel.model.file import save_model
-
-        save_model(self, path)
+        write_model(ModelFile(self.design, self.weights, self.hardware, self.info), path)
 
     def __repr__(self) -> str:
         count = sum(array.size for array in self.weights.values())
@@ -233,3 +191,8 @@ class Model:
 @lru_cache(maxsize=64)
 def _bound(design: Design) -> partial:
     return partial(evaluate, design)
+
+
+def load_model(source: PathLike | Model) -> Model:
+    """A model from its file, or a shipped one by name (`x86`, `x86-metaschedule`). A file of that name wins."""
+    return source if isinstance(source, Model) else Model(*read_model(source))

@@ -4,14 +4,16 @@ import json
 import keyword
 import math
 import re
+from collections.abc import Iterable
 from collections.abc import Iterator as Lines
 from typing import Any
 
 import msgspec
 
+from costmodel.graph.graph import Graph
 from costmodel.graph.workloads.named import LIBRARY
+from costmodel.hardware.target import Target
 from costmodel.schedule import steps as step
-from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.stage import Iterator, Stage
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import BOUND, Kind, Step
@@ -22,8 +24,8 @@ _VERBS = {Kind.UNROLL: "unroll", Kind.VECTORIZE: "vectorize", Kind.PARALLEL: "pa
 class _Replay:
     """Applies the steps again, and gives every stage and loop a distinct identifier."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.state = State(schedule.sketch.graph)
+    def __init__(self, graph: Graph) -> None:
+        self.state = State(graph)
         self._names: dict[Any, str] = {}
         self._taken = {"s", "te", "sketch", "graph", "costmodel", "tuple"}
 
@@ -59,9 +61,9 @@ class _Replay:
         return stage, before, [loop for loop in stage.loops if loop not in before], stages
 
 
-def for_costmodel(schedule: Schedule) -> str:
+def for_costmodel(graph: Graph, target: Target, steps: Iterable[Step]) -> str:
     """A function `schedule(graph)` that rebuilds the schedule; for a library operator, `graph` as well."""
-    replay, target, key = _Replay(schedule), schedule.sketch.target, schedule.sketch.graph.key
+    replay, key = _Replay(graph), graph.key
     limits = msgspec.structs.astuple(target.limits)
     body = [
         f"sketch = costmodel.Sketch(graph, costmodel.Target.parse({target.text!r}, {limits}, {target.layout_rewrite}))"
@@ -72,7 +74,7 @@ def for_costmodel(schedule: Schedule) -> str:
             *replay.unpack(stage.loops, f"sketch.loops({replay.name(stage)})"),
         ]
     made_by: dict[int, Iterator] = {}
-    for each in schedule.steps:
+    for each in steps:
         body += _our_lines(replay, each, made_by)
     text = "import costmodel\n\n\ndef schedule(graph):\n" + "".join(
         f"    {line}\n" for line in [*body, "return sketch.schedule()"]
@@ -130,11 +132,11 @@ def _our_lines(replay: _Replay, each: Step, made_by: dict[int, Iterator]) -> Lin
             yield from replay.unpack(made, f"sketch.loops({own})")
 
 
-def for_te(schedule: Schedule) -> str:
+def for_te(graph: Graph, steps: Iterable[Step]) -> str:
     """Calls on `s = te.create_schedule(...)` of TVM 0.8 to 0.19, with each tensor in a variable of its name."""
-    replay = _Replay(schedule)
+    replay = _Replay(graph)
     lines = [line for stage in replay.state.stages for line in _te_axes(replay, stage.loops, replay.name(stage))]
-    for each in schedule.steps:
+    for each in steps:
         lines += _te_lines(replay, each)
     return "".join(line + "\n" for line in lines)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,15 +15,13 @@ from costmodel.errors import CostModelError, suggestion
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.hardware.target import Target, as_target
+from costmodel.schedule import as_python
 from costmodel.schedule import steps as step
 from costmodel.schedule.integers.tape import Tape
 from costmodel.schedule.replay import replayed
 from costmodel.schedule.stage import Iterator, Stage
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import Kind, Step
-
-if TYPE_CHECKING:
-    from costmodel.schedule.family import Family
 
 StageLike = Stage | Tensor | Operation | str | int
 """A stage: its tensor, its name if no other has it, its current number, or what `cache_read` and the like return."""
@@ -269,7 +268,7 @@ class Source(Protocol):
     """Holds many schedules as arrays, and makes the sketch and the knobs of one when they are asked for."""
 
     @property
-    def family(self) -> Family: ...
+    def family(self) -> Any: ...
     def unpack(self, row: int) -> tuple[Sketch, tuple[int, ...]]: ...
 
 
@@ -321,11 +320,10 @@ class Schedule:
 
     def python(self, api: Literal["costmodel", "te"] = "costmodel") -> str:
         """The steps as Python: for this package, or as calls on a schedule `s` of TVM's `te`."""
-        from costmodel.schedule import as_python
-
-        return as_python.for_te(self) if api == "te" else as_python.for_costmodel(self)
+        graph, target = self.sketch.graph, self.sketch.target
+        return (
+            as_python.for_te(graph, self.steps) if api == "te" else as_python.for_costmodel(graph, target, self.steps)
+        )
 
     def __str__(self) -> str:
-        from costmodel.lowering.printing import schedule_text
-
-        return schedule_text(self)
+        return pkgutil.resolve_name("costmodel.lowering.printing:nest_text")(self.state)  # a layer above prints nests

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Machine
 from costmodel.lowering.tabulation.tabulate import SketchTables
-from costmodel.model.model import Design, Weights
+from costmodel.model.design import Design, Weights
 from costmodel.schedule.lattice import Lattice
 
 STARTS, STEPS, MOVES, REMEMBERED = 32, 4, 8, 512

@@ -11,8 +11,7 @@ from costmodel.graph.graph import Graph
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import load_hardware, target_of
 from costmodel.hardware.target import Target
-from costmodel.model.file import load_model
-from costmodel.model.model import Model
+from costmodel.model.model import Model, load_model
 from costmodel.schedule.sketch import Sketch
 from costmodel.search.constraints import Constraint
 from costmodel.search.evolution import evolutionary_search, evolve, random_search

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -125,7 +124,8 @@ class Objective:
         sketches = [(n, schedule.sketch) for n, (schedules, _) in enumerate(groups) for schedule in schedules]
         tasks = [TaskId(sketch.graph.key, sketch.target.kind, str(n)) for n, sketch in sketches]
         data = Dataset.of(self.model.features, matrices, np.concatenate([times for _, times in groups]).tolist(), tasks)
-        self.model = replace(fit(data, Recipe(training=_FINE_TUNING), init=self._start), hardware=self.hardware)
+        self.model = fit(data, Recipe(training=_FINE_TUNING), init=self._start)
+        self.model.hardware = self.hardware
 
     def allows(self, schedule: Schedule) -> bool:
         """Whether the constraints hold."""

@@ -7,7 +7,8 @@ from costmodel import load_hardware, workload
 from costmodel.api.tiling import analyze_tiling
 from costmodel.features.sets import Features
 from costmodel.model.architecture import Architecture
-from costmodel.model.model import Design, Model
+from costmodel.model.design import Design
+from costmodel.model.model import Model
 from costmodel.npu.sketches import FEATURE_NAMES, on_chip
 from costmodel.schedule.sketch import Sketch
 from costmodel.search.methods import find_schedules

@@ -15,8 +15,7 @@ from costmodel.datasets.disk.store import Store
 from costmodel.datasets.splits import Split, held_out
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
-from costmodel.model.file import load_model
-from costmodel.model.model import Model
+from costmodel.model.model import Model, load_model
 from costmodel.training import metrics
 from costmodel.training.experiments.cache import digest, meaning
 from costmodel.training.experiments.trees import Trees, tree_scores

@@ -28,7 +28,7 @@ TargetText = Annotated[str | None, typer.Option("--target", help="A target such 
 
 def read_sources(words: list[str], workloads: list[Path] | None) -> list[Any]:
     """The graphs and task files that some words of a command line name."""
-    from costmodel.graph.workloads.named import load_workloads
+    from costmodel.graph.workloads.registry import load_workloads
 
     for path in workloads or []:
         load_workloads(path)

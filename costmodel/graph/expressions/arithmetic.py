@@ -4,10 +4,13 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.dtypes import HALVES, common, holds, is_float, is_signed, wrapped
+from costmodel.graph.expressions.dtypes import HALVES, common, holds, is_float, is_signed, numpy_dtype, wrapped
 from costmodel.graph.expressions.expr import (
     COMPARISONS,
+    OPERATORS,
     Binary,
     ByValue,
     Call,
@@ -163,10 +166,6 @@ def _rounded(node: Expr) -> Expr:
     """A constant as its 16 bits hold it."""
     if not (isinstance(node, Const) and node.dtype in HALVES):
         return node
-    import numpy as np
-
-    from costmodel.graph.evaluate import numpy_dtype
-
     with np.errstate(over="ignore"):
         return Const(float(np.asarray(node.value).astype(numpy_dtype(node.dtype))), node.dtype)
 
@@ -176,3 +175,6 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     if known < 0 and not is_float(base.dtype):
         raise CostModelError(f"{base!r:.100} ** {known}: an integer has no negative power. Cast it to a float first.")
     return operate("*", base, base) if known == 2 else Call("pow", base.dtype, base, exponent)
+
+
+OPERATORS.update({"binary": operate, "-": negative, "abs": absolute, "~": inverted})

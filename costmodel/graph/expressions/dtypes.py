@@ -3,6 +3,9 @@
 import re
 from functools import cache
 
+import ml_dtypes
+import numpy as np
+
 from costmodel.errors import CostModelError
 
 HALVES = ("float16", "bfloat16")
@@ -66,3 +69,11 @@ def common(a: str, b: str) -> str:
     if is_signed(b) and a.startswith("uint"):
         return common(b, a)
     return max(a, b, key=lambda name: (is_float(name), name != "bool", bits_of(name)))
+
+
+def numpy_dtype(dtype: str) -> np.dtype:
+    if dtype == "bfloat16":
+        return np.dtype(ml_dtypes.bfloat16)
+    if dtype.removeprefix("u") in ("int1", "int4"):
+        raise CostModelError(f"Kernels cannot run on {dtype}, which is narrower than a byte. Use int8 or uint8.")
+    return np.dtype(dtype)

@@ -6,31 +6,25 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from costmodel.errors import CostModelError
 from costmodel.graph.expressions.dtypes import bytes_of, common, holds, is_float, wrapped
-
-if TYPE_CHECKING:
-    from costmodel.graph.tensor import Tensor
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 LOGICAL = ("and", "or")
 MAX_DEPTH = 200
 MAX_SIZE = 200_000
 
+OPERATORS: dict[str, Callable[..., Any]] = {}
+"""What Python's operators do. `arithmetic` is written in terms of this module, and enters them here."""
+
 
 def operator_of(op: str, swap: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
-        return _arithmetic().operate(op, *((other, self) if swap else (self, other)))
+        return OPERATORS["binary"](op, *((other, self) if swap else (self, other)))
 
     return method
-
-
-def _arithmetic() -> Any:
-    from costmodel.graph.expressions import arithmetic
-
-    return arithmetic
 
 
 class Expr:
@@ -73,16 +67,16 @@ class Expr:
     __hash__ = object.__hash__
 
     def __neg__(self) -> Expr:
-        return _arithmetic().negative(self)
+        return OPERATORS["-"](self)
 
     def __pos__(self) -> Expr:
         return self
 
     def __abs__(self) -> Expr:
-        return _arithmetic().absolute(self)
+        return OPERATORS["abs"](self)
 
     def __invert__(self) -> Expr:
-        return _arithmetic().inverted(self)
+        return OPERATORS["~"](self)
 
     def __bool__(self) -> bool:
         if isinstance(self, Binary) and self.op in ("==", "!="):  # so that `axis in axes` works
@@ -193,7 +187,7 @@ class Load(Expr):
 
     __slots__ = ("tensor",)
 
-    def __init__(self, tensor: Tensor, *indices: Expr) -> None:
+    def __init__(self, tensor: Any, *indices: Expr) -> None:
         super().__init__(tensor.dtype, *indices)
         self.tensor = tensor
 

@@ -55,17 +55,3 @@ def written(name: str, arguments: list[Any]) -> str:
         raise TypeError(f"a workload key cannot hold the argument {value!r:.80}")
 
     return json.dumps([name, *arguments], default=tensor)
-
-
-def argument(part: Any) -> Any:
-    """What a part of a key stands for."""
-    from costmodel.graph.te import placeholder  # which exports the decorator that registers workloads
-
-    match part:
-        case ["TENSOR", list(shape), str(dtype)]:
-            return placeholder(shape, dtype)
-        case list():
-            return tuple(map(argument, part))
-        case dict():
-            return {name: argument(value) for name, value in part.items()}
-    return part

@@ -1,15 +1,14 @@
 """Named workloads: functions that build a graph from the arguments in a log's workload key."""
 
 import inspect
-import runpy
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 from costmodel.errors import CostModelError, suggestion
-from costmodel.files import PathLike, read_bytes
 from costmodel.graph.graph import Graph
-from costmodel.graph.workloads import keys
+from costmodel.graph.te import placeholder
+from costmodel.graph.workloads import keys, operators
+from costmodel.graph.workloads.registry import registered
 
 LIBRARY = "costmodel."
 """The prefix of the library's operators in a workload key, which keeps them apart from users' names."""
@@ -18,38 +17,8 @@ TRUTHS = dict.fromkeys(("true", "yes", "on", "y", "t", "1"), True) | dict.fromke
     ("false", "no", "off", "n", "f", "0", ""), False
 )
 
-registered: dict[str, Callable[..., Any]] = {}
-
-
-def register_workload(name: Any, function: Callable[..., Any] | None = None, override: bool = True) -> Any:
-    """Register a function that returns a graph's tensors, under its own name or a given one. Use it as a decorator."""
-    if callable(name):
-        name, function = name.__name__, name
-    if function is None:
-        return lambda function: register_workload(name, function, override)
-    if name in registered and not override:
-        raise CostModelError(f"The workload {name!r} is already registered. Choose another name.")
-    registered[name] = function
-    return function
-
-
-def load_workloads(path: PathLike) -> None:
-    """Run a Python file of the user's for the workloads that it registers."""
-    read_bytes(path)
-    try:
-        runpy.run_path(str(path), run_name="costmodel_workloads")
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        line = lines[-1] if lines else getattr(error, "lineno", 1)
-        raise CostModelError(
-            f"{path}:{line}: {type(error).__name__}: {error}. A workloads file imports `te` from costmodel "
-            "and marks its functions with @te.register_workload."
-        ) from error
-
 
 def functions() -> dict[str, Callable[..., Any]]:
-    from costmodel.graph.workloads import operators
-
     return {LIBRARY + name: getattr(operators, name) for name in operators.__all__} | registered
 
 
@@ -129,7 +98,7 @@ def workload_of_key(key: str) -> Graph | None:
     name, *parts = keys.parts_of(key) or [""]
     if name not in functions():
         return None
-    signature, args, kwargs = inspect.signature(functions()[name]), list(map(keys.argument, parts)), {}
+    signature, args, kwargs = inspect.signature(functions()[name]), list(map(_argument, parts)), {}
     if args and isinstance(args[-1], dict) and args[-1]:
         open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         if open_ended or args[-1].keys() <= set(list(signature.parameters)[len(args) - 1 :]):
@@ -138,3 +107,15 @@ def workload_of_key(key: str) -> Graph | None:
     places = [p for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     cut = max(len(args) - len(named), len(places))
     return _built(name, _bound(name, tuple(args[:cut]), dict(zip(named, args[cut:])) | kwargs), key)
+
+
+def _argument(part: Any) -> Any:
+    """What a part of a key stands for."""
+    match part:
+        case ["TENSOR", list(shape), str(dtype)]:
+            return placeholder(shape, dtype)
+        case list():
+            return tuple(map(_argument, part))
+        case dict():
+            return {name: _argument(value) for name, value in part.items()}
+    return part

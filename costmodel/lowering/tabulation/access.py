@@ -1,6 +1,7 @@
 """How one store walks one buffer: which loops index it, how far, and by what stride. Loops go by their depth."""
 
-from costmodel.lowering.index import Digit, Index, Part, Term, widen
+from costmodel.lowering.index import Index, Part, Term, widen
+from costmodel.lowering.loops import Digit
 from costmodel.schedule.integers.scalar import Value, choose, equal, less, lowest, maximum, minimum, nonzero
 
 _FAR = 1 << 40

@@ -7,7 +7,8 @@ from costmodel.errors import CostModelError
 from costmodel.graph.expressions.dtypes import bytes_of
 from costmodel.hardware.target import Target
 from costmodel.lowering.layout import packable
-from costmodel.lowering.nest import Block, Loop, Nest
+from costmodel.lowering.loops import Loop
+from costmodel.lowering.nest import Block, Nest
 from costmodel.lowering.tabulation import access, limits, walks
 from costmodel.lowering.tabulation.rows import Row, rows_of
 from costmodel.lowering.tabulation.tables import SCOPES, Bucket, layout_of

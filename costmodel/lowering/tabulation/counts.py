@@ -14,7 +14,8 @@ from costmodel.graph.expressions.expr import (
     Select,
     Var,
 )
-from costmodel.lowering.index import Digit, Index, Part, Term
+from costmodel.lowering.index import Index, Part, Term
+from costmodel.lowering.loops import Digit
 from costmodel.lowering.nest import Block
 from costmodel.lowering.region import span_of
 from costmodel.lowering.tabulation.access import merged, present

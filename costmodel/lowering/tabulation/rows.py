@@ -6,8 +6,9 @@ from functools import lru_cache
 
 from costmodel.graph.expressions.expr import Expr, Load, Var, render, walk
 from costmodel.graph.tensor import Tensor
-from costmodel.lowering.index import Digit, Index
-from costmodel.lowering.nest import Block, Loop
+from costmodel.lowering.index import Index
+from costmodel.lowering.loops import Digit, Loop
+from costmodel.lowering.nest import Block
 from costmodel.lowering.tabulation.counts import Counter
 from costmodel.schedule.rewrites import Running, stored_values
 

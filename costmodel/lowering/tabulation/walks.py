@@ -1,7 +1,7 @@
 """How a store really moves through a buffer's memory, which TVM's features only guess at."""
 
-from costmodel.lowering.index import Digit, Index
-from costmodel.lowering.nest import Loop
+from costmodel.lowering.index import Index
+from costmodel.lowering.loops import Digit, Loop
 from costmodel.lowering.tabulation.access import present, uses
 from costmodel.schedule.integers.scalar import Value, ceildiv, choose, maximum, minimum, nonzero
 

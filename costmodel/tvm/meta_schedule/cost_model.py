@@ -18,9 +18,8 @@ from costmodel.features.sets import FROM_TVM
 from costmodel.files import PathLike
 from costmodel.formats.work_folder import seconds
 from costmodel.model.architecture import Architecture
-from costmodel.model.file import load_model
-from costmodel.model.model import Model
-from costmodel.model.provenance import check_trained_for, kind_of
+from costmodel.model.model import Model, load_model
+from costmodel.model.provenance import kind_of
 from costmodel.training.loop import fit
 from costmodel.training.metrics import member_scores
 from costmodel.training.recipe import Recipe, Training
@@ -115,7 +114,7 @@ class _Learner(PyCostModel):
         if model is None or not candidates:
             return 1 - self._random.random(len(candidates))
         if context.target is not None:
-            check_trained_for(model, kind_of(context.target.kind.name))
+            model.provenance.check(kind_of(context.target.kind.name))
         task, keys = self._task(context), [tvm_ffi.structural_hash(candidate.sch.mod) for candidate in candidates]
         if new := {key: candidate.sch for key, candidate in zip(keys, candidates) if key not in task.given}:
             task.given.update(zip(new, self._scores(model, task, store_rows(context, list(new.values())))))
