@@ -31,7 +31,7 @@ NAMES = (
 )
 
 
-class Access(NamedTuple):
+class BufferAccess(NamedTuple):
     """How a store's loops move through one buffer.
 
     `strides[n]` is the distance, in elements, between loop n's first two iterations. `spans[n]` is the box that loop n
@@ -44,14 +44,14 @@ class Access(NamedTuple):
     item: int
 
 
-class Store(NamedTuple):
+class BufferStore(NamedTuple):
     """One assignment. Its loops are outermost first, and none has extent 1. `size` counts the written buffer's
     elements, and `unroll` is the step limit for automatic unrolling."""
 
     extents: list[int]
     kinds: list[Kind]
-    written: Access
-    reads: list[Access]
+    written: BufferAccess
+    reads: list[BufferAccess]
     size: int
     unroll: int
     guarded: bool
@@ -62,7 +62,7 @@ class Store(NamedTuple):
         return math.prod(self.extents)
 
 
-def describe(stores: Sequence[Store], cores: int) -> np.ndarray:
+def describe(stores: Sequence[BufferStore], cores: int) -> np.ndarray:
     """`[store, column]` for one candidate. Amounts are base-2 logarithms, mostly of ratios, to carry across shapes."""
     busiest = max(store.iterations for store in stores)
     return np.array([_Nest(store).row(busiest, cores) for store in stores], np.float32)
@@ -71,7 +71,7 @@ def describe(stores: Sequence[Store], cores: int) -> np.ndarray:
 class _Nest:
     """Level n is loop n with all inside it; the last level is one iteration."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: BufferStore) -> None:
         self.store, self.extents = store, np.array(store.extents, float)
         self.depth = len(store.extents)
         self.inside = _inside(self.extents)

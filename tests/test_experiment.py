@@ -209,7 +209,7 @@ def test_trees_learn_a_sum_over_stores():
 @pytest.mark.parametrize("name", config.shipped("experiments"))
 def test_shipped_experiments_make_picklable_jobs_in_a_workable_order(name, tmp_path):
     settings, recipes = load_experiment(config.locate(name, "experiments"))
-    plan, trained = Plan(settings, recipes, lambda *names: jobs.Logs(str(names)), tmp_path), set()
+    plan, trained = Plan(settings, recipes, lambda *names: jobs.LogSet(str(names)), tmp_path), set()
     wanted = [plan.job(*cell, 0) for cell in selected(settings, [])]
     for wave in pickle.loads(pickle.dumps(jobs.waves(wanted))):
         assert all(job.init.model_path in trained for job in wave if job.init)

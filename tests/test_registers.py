@@ -9,7 +9,7 @@ import pytest
 from costmodel.features.core import registers
 from costmodel.lowering.tabulation.program import LANES, assemble
 from costmodel.schedule.integers import scalar
-from costmodel.schedule.integers.batch import Batch
+from costmodel.schedule.integers.batch import Vectors
 from costmodel.schedule.integers.tape import Tape
 
 KNOBS, HEAD, LEVELS = 4, 128, 128
@@ -72,7 +72,7 @@ def test_a_program_is_exact_below_two_to_the_30(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_familys_columns_are_exact_below_two_to_the_50(seed):
     knobs = some_knobs(seed)
-    values, truths = random_values(batch := Batch(knobs), knobs, seed, 2**50)
+    values, truths = random_values(batch := Vectors(knobs), knobs, seed, 2**50)
     np.testing.assert_array_equal(batch.table(values), truths.astype(np.float32))
 
 

@@ -23,7 +23,7 @@ VERSION = 1
 _SPARE_BYTES = 1 << 20
 
 
-class Position(msgspec.Struct):
+class TrainingState(msgspec.Struct):
     """`step` steps of the last member in `curves` are done. `losses` are those since its last check."""
 
     version: int = VERSION
@@ -37,7 +37,7 @@ class Position(msgspec.Struct):
 class Checkpoint(NamedTuple):
     """`arrays` are by group, then name: `member0` and on, and the last one's `weights`, `best` and `adam`."""
 
-    position: Position
+    position: TrainingState
     arrays: dict[str, dict[str, Any]]
 
     def packed(self) -> bytes:
@@ -47,7 +47,7 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def unpacked(cls, packed: bytes) -> "Checkpoint":
-        position, flat = msgspec.msgpack.decode(packed, type=tuple[Position, bytes])
+        position, flat = msgspec.msgpack.decode(packed, type=tuple[TrainingState, bytes])
         arrays: dict[str, dict[str, Any]] = {}
         for path, array in safetensors.numpy.load(flat).items():
             group, _, name = path.partition("/")
@@ -93,7 +93,7 @@ class Checkpoints:
         try:
             with _checkpointer() as checkpointer:
                 arrays = checkpointer.restore(path)
-                position = msgspec.convert(checkpointer.metadata(path).custom_metadata, Position)
+                position = msgspec.convert(checkpointer.metadata(path).custom_metadata, TrainingState)
         except Exception as error:  # Orbax and TensorStore raise errors of many kinds
             log.warning(f"{path}: this checkpoint is damaged ({str(error)[:120]}), so training starts afresh.")
             return None

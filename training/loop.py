@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from costmodel.datasets.batches import Sampler, comparable
+from costmodel.datasets.batches import BatchSampler, comparable
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.splits import held_out
 from costmodel.errors import CostModelError, log
@@ -15,7 +15,7 @@ from costmodel.model.design import Design, Weights
 from costmodel.model.model import Model
 from costmodel.model.provenance import trained_on
 from costmodel.training import metrics
-from costmodel.training.checkpoints import Checkpoint, Checkpoints, Position, run_digest
+from costmodel.training.checkpoints import Checkpoint, Checkpoints, TrainingState, run_digest
 from costmodel.training.devices import Devices
 from costmodel.training.recipe import Recipe
 from costmodel.training.step import Rates, fresh_moments
@@ -93,7 +93,7 @@ class _Run:
         least = settings.fine_tune_steps if init and settings.fine_tune_steps is not None else settings.min_steps
         self.steps = min(max(steps, least), settings.max_steps)
         self.stores = max(int(data.records["stores"][own].max()) for own in self.groups)
-        self.position = Position()
+        self.position = TrainingState()
         self.arrays: dict[str, dict[str, Any]] = {}
         self._losses: list[Any] = []
 
@@ -122,9 +122,9 @@ class _Run:
                 anchor if self.init else self.design.fresh(self.seed * count + member) | _statistics(self.data, groups)
             )
             arrays |= {"weights": start, "best": start, "adam": fresh_moments(start)}
-            self.position = Position(curves=[*self.position.curves, []])
+            self.position = TrainingState(curves=[*self.position.curves, []])
         anchor, arrays["weights"], arrays["adam"] = devices.copy((anchor, arrays["weights"], arrays["adam"]))
-        sampler = Sampler(self.data, groups, self.stores, settings.tasks, settings.records, (self.seed, member))
+        sampler = BatchSampler(self.data, groups, self.stores, settings.tasks, settings.records, (self.seed, member))
         at, note = self.position, ""
         while (step := at.step) < self.steps and at.waited < settings.patience:
             batch = devices.split(sampler.batch(step, devices.share(settings.tasks)))

@@ -19,12 +19,12 @@ from costmodel.measure.results import Runner
 from costmodel.search.sketching.rules import Rule
 from costmodel.search.tuning.collection import Collected, fill, keep_tasks, machine_folder
 from costmodel.search.tuning.distributed import collect_on
-from costmodel.search.tuning.jobs import Packing, Sources, plan, tasks_listed
+from costmodel.search.tuning.jobs import Packing, TaskSources, plan, tasks_listed
 from costmodel.workers import share_gpu
 
 
 def collect(
-    tasks: Sources,
+    tasks: TaskSources,
     output: PathLike,
     count: int = 64,
     *,

@@ -39,11 +39,11 @@ def build_dataset(
     feature sets, unless `sets` names others; a new one has `analytic`. Returns its `sets`, `logs`, `records` and
     `bytes`, and how many logs this call `featurised` and `removed`.
     """
-    from costmodel.datasets.disk.store import Store
+    from costmodel.datasets.disk.store import DatasetFolder
     from costmodel.datasets.disk.updating import Update
     from costmodel.datasets.logs.problems import reported
 
-    store = Store(folder := Path(output))
+    store = DatasetFolder(folder := Path(output))
     exists = (folder / files.DATASET).exists()
     named = find_logs(logs, lists) if listed(logs) or listed(lists) or prune or not exists else []
     for path in filter(is_dataset, named):

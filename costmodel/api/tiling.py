@@ -12,7 +12,7 @@ from costmodel.files import PathLike
 from costmodel.graph.graph import Graph
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import load_hardware
-from costmodel.npu.analysis.analysis import Analysis
+from costmodel.npu.analysis.analysis import KernelAnalysis
 from costmodel.npu.chip import Chip
 from costmodel.npu.kernels.accesses import read_constraints
 from costmodel.npu.kernels.blocking import in_blocks
@@ -63,7 +63,7 @@ def analyze_tiling(
     def report(fused: bool, notes: Sequence[str] = ()) -> TilingReport:
         kernel = kernel_of(source, accesses, fused)
         kernel = in_blocks(kernel, budget.hardware.cube_size) if blocked else kernel
-        return TilingReport(Analysis(replace(kernel, constraints=kernel.constraints + given), budget), top, notes)
+        return TilingReport(KernelAnalysis(replace(kernel, constraints=kernel.constraints + given), budget), top, notes)
 
     first = report(fuse is not False)
     may_split = fuse is None and isinstance(source, Graph) and not given and any(axis.inner for axis in first.axes)

@@ -23,17 +23,17 @@ from costmodel.search.objective import Objective
 from costmodel.search.sketching.cpu import optional_packing
 from costmodel.search.sketching.rules import Rule
 from costmodel.search.sketching.space import Space
-from costmodel.search.tuning.jobs import Packing, Sources, plan
+from costmodel.search.tuning.jobs import Packing, TaskSources, plan
 from costmodel.search.tuning.journal import Journal
 from costmodel.search.tuning.results import OPENINGS, Tuning, all_failed, kernel_name, result_of, write_result
-from costmodel.search.tuning.tuner import BATCH, Progress, Tuner
+from costmodel.search.tuning.tuner import BATCH, Trials, Tuner
 from costmodel.workers import share_gpu
 
 LOG = "records.json"
 
 
 def tune(
-    tasks: Sources,
+    tasks: TaskSources,
     trials: int = 64,
     output: PathLike | None = None,
     *,
@@ -74,7 +74,7 @@ def tune(
         if folder:
             stack.enter_context(files.claimed(folder))
         journal = Journal(folder and folder / LOG)
-        progress = [Progress(Space(job.graph, job.target, [optional_packing, *rules]), job.weight) for job in jobs]
+        progress = [Trials(Space(job.graph, job.target, [optional_packing, *rules]), job.weight) for job in jobs]
         for task in progress:
             task.resume(journal.records_of(task.space.graph))
         if folder:

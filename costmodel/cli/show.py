@@ -10,7 +10,7 @@ from costmodel.cli.common.output import emit, say, table
 _FLAGS = ("simple_access", "strictly_inlineable", "needs_multi_level_tiling", "output")
 
 
-class Steps(StrEnum):
+class StepsApi(StrEnum):
     python = "python"
     te = "te"
 
@@ -21,7 +21,7 @@ def command(
     ] = None,
     line: Annotated[int | None, typer.Option(min=1, help="Show the record on this line of the log.")] = None,
     steps: Annotated[
-        Steps | None, typer.Option(help="With --line: print only the steps, for this package or for TVM's te.")
+        StepsApi | None, typer.Option(help="With --line: print only the steps, for this package or for TVM's te.")
     ] = None,
     sets: options.Sets = None,
     tasks: options.Tasks = None,

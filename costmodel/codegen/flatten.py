@@ -29,7 +29,7 @@ _LARGEST_TABLE = 1024
 _WORTH_THREADS = 1 << 14
 
 
-class Program:
+class FlatProgram:
     """`stages` in order, over the `buffers` of all tensors, the `packed` weights and some constant `tables`."""
 
     def __init__(self, schedule: Schedule) -> None:

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from costmodel.codegen.expressions import Printer
-from costmodel.codegen.flatten import Program
+from costmodel.codegen.flatten import FlatProgram
 from costmodel.codegen.loops import Code
 from costmodel.codegen.prelude import HELPERS, literal, stored_type
 from costmodel.codegen.stages import Function
@@ -80,7 +80,7 @@ def generate(schedule: Schedule, name: str, hardware: Hardware | None = None) ->
         raise CostModelError(
             f"{name!r} cannot name a C function. Use letters, digits and inner underscores, and no keyword or type."
         )
-    graph, program, printer = schedule.sketch.graph, Program(schedule), Printer()
+    graph, program, printer = schedule.sketch.graph, FlatProgram(schedule), Printer()
     prepacked = program.packed if schedule.sketch.target.layout_rewrite == 2 else {}
     definitions, declarations, packers = [], [], []
 

@@ -32,7 +32,7 @@ def comparable(data: Dataset, groups: list[np.ndarray] | None = None) -> list[np
     return [own for own in groups if len(own) > 1 and times[own].min() < times[own].max()]
 
 
-class Sampler:
+class BatchSampler:
     """A batch depends only on the seed and the step, so a resumed or distributed run sees the same ones."""
 
     def __init__(

@@ -41,7 +41,7 @@ def describe_task(task: Task) -> dict[str, Any]:
     }
 
 
-class _Outcome(NamedTuple):
+class _Measured(NamedTuple):
     key: str
     target: str
     time: float
@@ -49,15 +49,15 @@ class _Outcome(NamedTuple):
     line: int
 
 
-def _outcomes(path: str, strict: bool, skip: Callable[[str], None]) -> Iterator[_Outcome]:
+def _outcomes(path: str, strict: bool, skip: Callable[[str], None]) -> Iterator[_Measured]:
     def refuse(fault: str) -> None:
         raise CostModelError(fault)
 
     if not is_work_folder(path):
-        yield from (_Outcome(r.key, r.target.text, r.time, r.error, r.line) for r in read_log(path, strict, skip))
+        yield from (_Measured(r.key, r.target.text, r.time, r.error, r.line) for r in read_log(path, strict, skip))
         return
     for line, key, target, costs in outcomes(Path(path).parent, refuse if strict else skip):
-        yield _Outcome(key, target, seconds(costs), (len(ERRORS) - 1) * any(cost >= FAILED for cost in costs), line)
+        yield _Measured(key, target, seconds(costs), (len(ERRORS) - 1) * any(cost >= FAILED for cost in costs), line)
 
 
 def summarise_logs(logs: list[str], strict: bool, same_machine: bool) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.schedule.choices import FUSED, NO_PRAGMA, ROOT, Choices, attach_point, enclosing, looping
-from costmodel.schedule.integers.batch import Batch
+from costmodel.schedule.integers.batch import Vectors
 from costmodel.schedule.integers.scalar import Value, choose
 from costmodel.schedule.stage import Iterator, Stage
 from costmodel.schedule.state import State
@@ -54,7 +54,7 @@ def frames_of(state: State) -> Frames:
     return frames
 
 
-def family_frames(state: State, choices: dict[int, Choices], batch: Batch) -> Frames:
+def family_frames(state: State, choices: dict[int, Choices], batch: Vectors) -> Frames:
     frames: Frames = {}
     anchors: dict[int, list[int]] = {}
     around: dict[int, np.ndarray] = {}
@@ -78,7 +78,7 @@ def family_frames(state: State, choices: dict[int, Choices], batch: Batch) -> Fr
     return frames
 
 
-def _slots(stage: Stage, choices: Choices, batch: Batch) -> dict[tuple[int, int], Slot]:
+def _slots(stage: Stage, choices: Choices, batch: Vectors) -> dict[tuple[int, int], Slot]:
     """In order, by anchor and annotation. A loop's anchor is the position of its first part or, since vector loops
     grow outwards, of a vector loop's last. So loops that differ only in how many parts they fuse share a slot."""
     count, starts = len(stage.loops), choices.kinds != FUSED
@@ -114,7 +114,7 @@ def _with_pragma(slot: Slot, flag: Value, depth: Value) -> Slot:
     return slot._replace(unroll=choose(flag, depth, NO_PRAGMA if slot.unroll is None else slot.unroll))
 
 
-def family_order(state: State, choices: dict[int, Choices], batch: Batch) -> dict[Stage, tuple[Value, Value]]:
+def family_order(state: State, choices: dict[int, Choices], batch: Vectors) -> dict[Stage, tuple[Value, Value]]:
     """The place in the program of each stage's update, and of its initial store. Every stage is given two places."""
     numbers = list(choices)
     host, outside = (np.array([each[field] for each in choices.values()]) for field in (0, 1))

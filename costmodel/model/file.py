@@ -98,7 +98,7 @@ def read_model(source: PathLike) -> ModelFile:
 
 
 def _kinds(design: Design, arrays: dict[str, np.ndarray], hardware: Hardware | None) -> list[str]:
-    """For a file that does not list the kinds of machine that it has seen, from the mean of the column that flags a GPU."""
+    """The kinds of machine in its training data, from the mean of the column that flags a GPU."""
     names, found = design.features.names, {str(hardware.kind)} & {"cpu", "gpu"} if hardware else set()
     for share in [arrays["mean"][:, names.index(name)] for name in ("analytic.gpu", "is_gpu") if name in names][:1]:
         found |= {kind for kind, seen in (("cpu", share < 0.999), ("gpu", share > 0)) if seen.any()}

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from costmodel.npu.analysis.analysis import Analysis
-from costmodel.npu.analysis.axes import Axis
+from costmodel.npu.analysis.analysis import KernelAnalysis
+from costmodel.npu.analysis.axes import TileAxis
 from costmodel.npu.analysis.buffers import Step
 from costmodel.npu.analysis.marks import classify
 from costmodel.npu.analysis.priority import tiling_order
@@ -18,7 +18,7 @@ def _size(size: Size | None) -> int | str | None:
     return size if size is None or isinstance(size, int) else str(size)
 
 
-def describe_analysis(analysis: Analysis) -> dict[str, Any]:
+def describe_analysis(analysis: KernelAnalysis) -> dict[str, Any]:
     kernel, chip, table = analysis.kernel, analysis.chip, analysis.timetable
     return {
         "kernel": kernel.name,
@@ -42,7 +42,7 @@ def describe_analysis(analysis: Analysis) -> dict[str, Any]:
     }
 
 
-def _axis(axis: Axis) -> dict[str, Any]:
+def _axis(axis: TileAxis) -> dict[str, Any]:
     levels = {
         f"level{n}": {
             "min": _size(level.min),
@@ -106,7 +106,7 @@ def describe_tiling(tiling: Tiling) -> dict[str, Any]:
     }
 
 
-def notes_on(analysis: Analysis) -> list[str]:
+def notes_on(analysis: KernelAnalysis) -> list[str]:
     """What the reader of the results should know about their reach."""
     kernel, notes = analysis.kernel, []
     if not analysis.axes:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from costmodel.npu.analysis.analysis import Analysis
+from costmodel.npu.analysis.analysis import KernelAnalysis
 from costmodel.npu.analysis.cores import is_parallel, least_shared_tile
 from costmodel.npu.chip import level_of
 
@@ -36,7 +36,7 @@ class _Copy(NamedTuple):
 class Estimate:
     """For one band. Level-1 tiles come as `[tiling, axis]`, and counts of tiles as one array an axis."""
 
-    def __init__(self, analysis: Analysis, band: int) -> None:
+    def __init__(self, analysis: KernelAnalysis, band: int) -> None:
         self.analysis, self.axes = analysis, analysis.bands[band]
         self.extents = np.array([axis.size or 1 for axis in self.axes])
         place = {axis.key: n for n, axis in enumerate(self.axes)}

@@ -17,8 +17,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from costmodel.errors import CostModelError
-from costmodel.npu.analysis.analysis import Analysis
-from costmodel.npu.analysis.buffers import Buffer
+from costmodel.npu.analysis.analysis import KernelAnalysis
+from costmodel.npu.analysis.buffers import ChipBuffer
 from costmodel.npu.chip import SCOPES, level_of
 
 _UNPADDED, _FINAL, _DMA, _TRANSPOSE = range(4)
@@ -59,12 +59,12 @@ class Peaks(NamedTuple):
     total: Any
 
 
-def on_chip(analysis: Analysis, band: int) -> list[Buffer]:
+def on_chip(analysis: KernelAnalysis, band: int) -> list[ChipBuffer]:
     """The buffers of a band's table, in its order."""
     return [buffer for buffer in analysis.counted(band) if buffer.scope != "GM"]
 
 
-def build_table(analysis: Analysis, band: int) -> Table:
+def build_table(analysis: KernelAnalysis, band: int) -> Table:
     axes, buffers, chip, marks = analysis.bands[band], on_chip(analysis, band), analysis.chip, analysis.marks
     place = {axis.key: n for n, axis in enumerate(axes) if axis.size}
     slots = [[key for key in buffer.axes if key in place] for buffer in buffers]
@@ -98,7 +98,7 @@ def build_table(analysis: Analysis, band: int) -> Table:
     )  # fmt: skip
 
 
-def _padding(analysis: Analysis, buffer: Buffer, key: tuple[int, int]) -> int:
+def _padding(analysis: KernelAnalysis, buffer: ChipBuffer, key: tuple[int, int]) -> int:
     marks = analysis.axes[key].marks
     if buffer.tensor in marks.get("ALIGN_TRANSPOSE", ()):
         return _TRANSPOSE
@@ -227,7 +227,7 @@ def margins(table: Table, tiles: Float[ArrayLike, "*batch axis 2"]) -> Float[Arr
     return jnp.where(fits, 1, -1) * jnp.log1p(jnp.where(fits, spare, -spare) / (1 + jnp.where(fits, needed, budgets)))
 
 
-class Usage(NamedTuple):
+class ScopePeaks(NamedTuple):
     """Bytes under whole tiles: the aligned `sizes` `[tiling, buffer]`, and what is `needed` `[tiling, test]`."""
 
     sizes: Any
@@ -236,13 +236,13 @@ class Usage(NamedTuple):
 
 
 @jax.jit
-def _usage(table: Table, tiles: Array) -> Usage:
+def _usage(table: Table, tiles: Array) -> ScopePeaks:
     plain, aligned = sizes(table, tiles)
     found = _peaks_of(table, plain, aligned)
-    return Usage(aligned, found, _needed(table, tiles, found.aligned))
+    return ScopePeaks(aligned, found, _needed(table, tiles, found.aligned))
 
 
-def usage(table: Table, tiles: np.ndarray) -> Usage:
+def usage(table: Table, tiles: np.ndarray) -> ScopePeaks:
     """For whole tiles `[tiling, axis, 2]`, as NumPy's 64-bit integers. Any number of tilings takes one compilation."""
     padded = np.ones((_bucket(len(tiles), _CHUNK), *tiles.shape[1:]))
     padded[: len(tiles)] = tiles

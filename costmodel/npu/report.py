@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Float
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 from costmodel.npu import memory
-from costmodel.npu.analysis.analysis import Analysis
-from costmodel.npu.analysis.axes import Axis, find_axis
+from costmodel.npu.analysis.analysis import KernelAnalysis
+from costmodel.npu.analysis.axes import TileAxis, find_axis
 from costmodel.npu.describe import describe_analysis, describe_tiling, notes_on
 from costmodel.npu.estimate import Estimate
 from costmodel.npu.kernels.kernel import Key
@@ -26,15 +26,15 @@ JSON_VERSION = 1
 class TilingReport:
     """What `analyze_tiling` found. The solver runs when its results are first asked for."""
 
-    def __init__(self, analysis: Analysis, top: int, notes: Sequence[str] = ()) -> None:
+    def __init__(self, analysis: KernelAnalysis, top: int, notes: Sequence[str] = ()) -> None:
         self._analysis, self._top, self._notes = analysis, top, notes
 
     @property
-    def axes(self) -> list[Axis]:
+    def axes(self) -> list[TileAxis]:
         """By band and position; empty if there is nothing to tile."""
         return list(self._analysis.axes.values())
 
-    def axis(self, name: str | Key) -> Axis:
+    def axis(self, name: str | Key) -> TileAxis:
         """By loop name, role, `"band.position"` or that pair."""
         return find_axis(self.axes, name)
 

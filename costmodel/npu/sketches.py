@@ -21,7 +21,7 @@ from costmodel.graph.tensor import Operation
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
 from costmodel.npu import memory
-from costmodel.npu.analysis.analysis import Analysis
+from costmodel.npu.analysis.analysis import KernelAnalysis
 from costmodel.npu.chip import SCOPES, Chip
 from costmodel.npu.kernels.graphs import GraphReader
 from costmodel.npu.kernels.kernel import Key
@@ -94,7 +94,7 @@ class OnChip:
 def on_chip(sketch: Sketch, hardware: Hardware, ratio: float = 0.5) -> OnChip:
     """`on_chip(sketch, hardware).margins` maps knobs to margins, for a `hardware` of the kind "npu"."""
     reader = GraphReader(sketch.graph, fuse=False)
-    analysis = Analysis(reader.kernel, Chip(hardware, ratio))
+    analysis = KernelAnalysis(reader.kernel, Chip(hardware, ratio))
     split: dict[Key, tuple[_Ratio, _Ratio]] = {}
     held = {key: axis.size for key, axis in analysis.axes.items()}
     for op, loops in sorted(_stages(sketch.state), key=lambda pair: -len(pair[0].axis + pair[0].reduce_axis)):

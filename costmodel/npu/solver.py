@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from costmodel.npu import memory
-from costmodel.npu.analysis.analysis import Analysis
-from costmodel.npu.analysis.axes import Axis
+from costmodel.npu.analysis.analysis import KernelAnalysis
+from costmodel.npu.analysis.axes import TileAxis
 from costmodel.npu.analysis.constraints import allowed_tiles, allows
 from costmodel.npu.analysis.priority import tiling_order
 from costmodel.npu.estimate import Estimate
@@ -40,12 +40,14 @@ class Solution:
     smallest: np.ndarray | None
 
 
-def solve(analysis: Analysis, band: int, table: memory.Table, count: int = 5, most: int = MOST_TILINGS) -> Solution:
+def solve(
+    analysis: KernelAnalysis, band: int, table: memory.Table, count: int = 5, most: int = MOST_TILINGS
+) -> Solution:
     """Of equal costs, the one wins whose axes late in the tiling order have the larger tiles."""
     return _Solver(analysis, band, table, count).run(most)
 
 
-def tile_options(axis: Axis, two_levels: bool) -> tuple[np.ndarray, np.ndarray]:
+def tile_options(axis: TileAxis, two_levels: bool) -> tuple[np.ndarray, np.ndarray]:
     """The allowed level-1 tiles, and the level-0 tiles that some of them allow. A symbolic axis has the stand-in 1."""
     if not axis.size:
         return np.ones(1, int), np.ones(1, int)
@@ -58,7 +60,7 @@ def tile_options(axis: Axis, two_levels: bool) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _Solver:
-    def __init__(self, analysis: Analysis, band: int, table: memory.Table, count: int) -> None:
+    def __init__(self, analysis: KernelAnalysis, band: int, table: memory.Table, count: int) -> None:
         self.axes, self.chip, self.table, self.count = analysis.bands[band], analysis.chip, table, count
         self.estimate, self.two_levels = Estimate(analysis, band), analysis.two_levels(band)
         self.order = [self.axes.index(axis) for axis in tiling_order(self.axes)]
@@ -151,7 +153,7 @@ class _Solver:
             self._keep(np.stack([outer[chosen], inner[extra.argmin(axis=1)]], axis=-1), costs)
 
 
-def _thinned(tiles: np.ndarray, axis: Axis, count: int, block: int) -> np.ndarray:
+def _thinned(tiles: np.ndarray, axis: TileAxis, count: int, block: int) -> np.ndarray:
     """At most `count` of the tiles: the two ends, divisors, the least tile for each number of tiles, then any."""
     if len(tiles) <= count:
         return tiles

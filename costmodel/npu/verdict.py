@@ -9,8 +9,8 @@ import numpy as np
 
 from costmodel.errors import CostModelError
 from costmodel.npu import memory
-from costmodel.npu.analysis.analysis import LARGEST, Analysis
-from costmodel.npu.analysis.axes import Axis, find_axis
+from costmodel.npu.analysis.analysis import LARGEST, KernelAnalysis
+from costmodel.npu.analysis.axes import TileAxis, find_axis
 from costmodel.npu.analysis.constraints import refusals
 from costmodel.npu.analysis.cores import CoreBounds, adjust, core_bounds
 from costmodel.npu.chip import SCOPES
@@ -67,7 +67,7 @@ class Tiling:
         return np.array([[tile if isinstance(tile, int) else 1 for tile in pair] for pair in pairs])
 
 
-def judge(analysis: Analysis, tables: Mapping[int, memory.Table], tiles: Tiles) -> Tiling:
+def judge(analysis: KernelAnalysis, tables: Mapping[int, memory.Table], tiles: Tiles) -> Tiling:
     """An axis without a tile counts as its largest, and no rule is applied to it."""
     given = _by_key(analysis, tiles)
     full: dict[Key, tuple[int | str, int | str]] = {}
@@ -110,8 +110,8 @@ def judge(analysis: Analysis, tables: Mapping[int, memory.Table], tiles: Tiles) 
     )
 
 
-def _by_key(analysis: Analysis, tiles: Tiles) -> dict[Key, tuple[int, ...]]:
-    named: list[tuple[Axis, Any]]
+def _by_key(analysis: KernelAnalysis, tiles: Tiles) -> dict[Key, tuple[int, ...]]:
+    named: list[tuple[TileAxis, Any]]
     if isinstance(tiles, Mapping):
         named = [(find_axis(analysis.axes.values(), name), tile) for name, tile in tiles.items()]
     else:
@@ -133,7 +133,7 @@ def _by_key(analysis: Analysis, tiles: Tiles) -> dict[Key, tuple[int, ...]]:
     return given
 
 
-def _scope_uses(analysis: Analysis, band: int, used: memory.Usage) -> list[ScopeUse]:
+def _scope_uses(analysis: KernelAnalysis, band: int, used: memory.ScopePeaks) -> list[ScopeUse]:
     sizes = dict(zip(memory.on_chip(analysis, band), map(int, used.sizes[0])))
     tested = {scope for _, scope in analysis.tested(band)}
     uses = []

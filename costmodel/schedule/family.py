@@ -8,7 +8,7 @@ import numpy as np
 
 from costmodel.errors import CostModelError
 from costmodel.schedule.choices import Choices, choices_of, chosen, is_threaded, movable, packed
-from costmodel.schedule.sketch import Schedule, Sketch, Source, Structure
+from costmodel.schedule.sketch import Deferred, Schedule, Sketch, Structure
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import Pragma, knob_count
 
@@ -116,7 +116,7 @@ def _start(structure: Structure) -> tuple[State, dict[int, Choices] | None]:
 
 def families_of(schedules: Sequence[Schedule]) -> list[Placed]:
     """Any schedules, grouped. Those that are still deferred stay so."""
-    deferred: dict[Source, list[tuple[int, int]]] = {}
+    deferred: dict[Deferred, list[tuple[int, int]]] = {}
     made: dict[Sketch, list[int]] = {}
     for position, schedule in enumerate(schedules):
         if origin := schedule.origin:

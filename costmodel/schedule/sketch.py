@@ -264,7 +264,7 @@ class Sketch:
         return f"<sketch of {len(self.steps)} steps with knobs {[knob.name for knob in self.knobs]}>"
 
 
-class Source(Protocol):
+class Deferred(Protocol):
     """Holds many schedules as arrays, and makes the sketch and the knobs of one when they are asked for."""
 
     @property
@@ -280,14 +280,14 @@ class Schedule:
     knobs: tuple[int, ...]
 
     @classmethod
-    def deferred(cls, source: Source, row: int) -> Schedule:
+    def deferred(cls, source: Deferred, row: int) -> Schedule:
         """A schedule that is only a row of a family, until something reads its sketch or its knobs."""
         schedule = object.__new__(cls)
         vars(schedule)["_origin"] = source, row
         return schedule
 
     @property
-    def origin(self) -> tuple[Source, int] | None:
+    def origin(self) -> tuple[Deferred, int] | None:
         """Where it lies, while it is deferred."""
         return vars(self).get("_origin")
 

@@ -69,7 +69,7 @@ class Steps(NamedTuple):
     caution: Any
 
 
-class Plan(NamedTuple):
+class Descent(NamedTuple):
     knobs: Float[Array, "N K"]
     places: Float[Array, "N K"]
     starts: Int[Array, ""]  # the rows that are not padding
@@ -100,7 +100,7 @@ def descend(
     tables: SketchTables,
     lattice: Lattice,
     planes: Planes,
-    plan: Plan,
+    plan: Descent,
 ) -> tuple[Trail, Float[Array, "column S N"]]:
     """Score the starts, then take `length - 1` steps. Returns the trail, and the features of its last points."""
 

@@ -23,7 +23,7 @@ from costmodel.search.descent import (
     STARTS,
     STEPS,
     Assessed,
-    Plan,
+    Descent,
     Planes,
     Steps,
     assess,
@@ -152,9 +152,9 @@ class Objective:
         rows, ranks = _filled(knobs, (STARTS, self.width), 1), np.zeros((STEPS, STARTS), np.int32)
         moves = np.zeros((STEPS, STARTS, MOVES, self.width), np.float32)
         steps = Steps(ranks, moves, moves[..., 0], np.float32(0))
-        return Plan._make([rows, rows, np.int32(len(knobs)), np.int32(1), steps, np.zeros(REMEMBERED, np.int32)])
+        return Descent._make([rows, rows, np.int32(len(knobs)), np.int32(1), steps, np.zeros(REMEMBERED, np.int32)])
 
-    def _run(self, sketch: Sketch, planes: tuple[np.ndarray, np.ndarray], plan: Plan) -> Any:
+    def _run(self, sketch: Sketch, planes: tuple[np.ndarray, np.ndarray], plan: Descent) -> Any:
         shape = (_up(len(self.margins(sketch).names), 16), self.width)
         padded = Planes._make([_filled(planes[0], shape[:1]), _filled(planes[1], shape)])
         return compiled(descend, self.brief)(*self._arguments(sketch), padded, plan)

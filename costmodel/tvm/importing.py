@@ -44,14 +44,14 @@ def import_workload(tensors: Sequence[tvm.te.Tensor], key: str | None = None) ->
     listed = list(tensors) if isinstance(tensors, Sequence) else [tensors]
     if not all(isinstance(tensor, tvm.te.Tensor) for tensor in listed):
         raise CostModelError("Give the workload as a list of te tensors, such as [A, B, C], not as a PrimFunc.")
-    reader = _Reader()
+    reader = _Importer()
     graph = Graph([reader.tensor(tensor) for tensor in listed], key)
     if reader.faithful:
         originals[graph] = listed
     return graph
 
 
-class _Reader:
+class _Importer:
     def __init__(self) -> None:
         self.ops: dict[Any, Operation] = {}
         self.variables: dict[Any, Var] = {}

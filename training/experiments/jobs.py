@@ -11,7 +11,7 @@ import numpy as np
 
 from costmodel import files
 from costmodel.datasets.dataset import Dataset
-from costmodel.datasets.disk.store import Store
+from costmodel.datasets.disk.store import DatasetFolder
 from costmodel.datasets.splits import Split, held_out
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
@@ -26,7 +26,7 @@ TOP_K = 20
 _POINTS = 500
 
 
-class Logs(NamedTuple):
+class LogSet(NamedTuple):
     """Some logs, by their digest. They are `stored` in these data sets of the user's, or else in the cache."""
 
     digest: str
@@ -34,13 +34,13 @@ class Logs(NamedTuple):
     stored: tuple[Path, ...] = ()
 
 
-class Part(NamedTuple):
+class Subset(NamedTuple):
     """Logs, and the `columns` that they are featurised with for all the jobs that read them.
 
     With a `split` (its kind, share and seed), only the records that it holds out, or only the rest.
     """
 
-    logs: Logs
+    logs: LogSet
     columns: Features
     split: tuple[Split, float, int] | None = None
     held_out: bool = False
@@ -49,7 +49,7 @@ class Part(NamedTuple):
         return cache / "features" / digest(self.logs.digest, meaning(self.columns))
 
     def load(self, cache: Path, features: Features) -> Dataset:
-        stores = map(Store, self.logs.stored or [self.path(cache)])
+        stores = map(DatasetFolder, self.logs.stored or [self.path(cache)])
         data = Dataset.join([each for store in stores for each in store.stream(features, self.logs.same_machine)])
         return data.select(held_out(data, *self.split) == self.held_out) if self.split else data
 
@@ -64,8 +64,8 @@ class Job:
     recipe: Recipe
     trees: Trees | None
     seed: int
-    train: Part
-    test: Part | None
+    train: Subset
+    test: Subset | None
     records_per_task: int | None = None
     init: "Job | None" = None
 
@@ -96,7 +96,7 @@ class Job:
         except (OSError, ValueError):
             return None
 
-    def needs(self) -> list[Part]:
+    def needs(self) -> list[Subset]:
         """What must be featurised before it runs."""
         trains = self.method == "xgboost" or (self.method == "network" and self.model() is None)
         return [self.train] * trains + ([self.test] if self.test else [])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from costmodel.config import shipped
-from costmodel.datasets.disk.store import Stamp, Store
+from costmodel.datasets.disk.store import DatasetFolder, Stamp
 from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder, listed
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
@@ -15,7 +15,7 @@ from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import as_first_shipped, known_hardware, load_hardware
 from costmodel.hardware.origin import Origin
 from costmodel.training.experiments.cache import digest
-from costmodel.training.experiments.jobs import Logs
+from costmodel.training.experiments.jobs import LogSet
 from costmodel.training.experiments.settings import Data, beside
 
 
@@ -26,9 +26,9 @@ class ExperimentLogs:
         self.config, self.sets, self.root, self.workloads = config, sets, root, workloads
         self.described: dict[str, dict[str, Any]] = {}
         self.sources: dict[str, tuple[list[str], dict[str, Any]]] = {}
-        self._found: dict[tuple[str, str], Logs] = {}
+        self._found: dict[tuple[str, str], LogSet] = {}
 
-    def find(self, name: str, side: str) -> Logs:
+    def find(self, name: str, side: str) -> LogSet:
         """The digest covers all that the features and the grouping into tasks depend on, but not where the files
         lie."""
         if (name, side) not in self._found:
@@ -39,7 +39,7 @@ class ExperimentLogs:
                 raise CostModelError(f"{self.config}: data set {name!r}: {error} {hint}") from error
         return self._found[name, side]
 
-    def _find(self, name: str, side: str) -> Logs:
+    def _find(self, name: str, side: str) -> LogSet:
         data = self.sets[name]
         named, lists, tasks = (
             [self.root / each for each in listed(getattr(data, key))] for key in (side, f"{side}_list", "tasks")
@@ -50,7 +50,7 @@ class ExperimentLogs:
             if both := sum(Path(path).resolve() in trained for path in paths):
                 log.warning(f"Data set {name!r} tests on {both} logs that it also trains on.")
         hardware = load_hardware(beside(data.hardware, self.root, "hardware")) if data.hardware else None
-        stores = [Store(Path(path).absolute().parent) for path in paths if is_dataset(path)]
+        stores = [DatasetFolder(Path(path).absolute().parent) for path in paths if is_dataset(path)]
         if stores and len(stores) < len(paths):
             raise CostModelError(f"`{side}` names both logs and featurised data sets. Give one kind.")
         if stores:
@@ -69,7 +69,7 @@ class ExperimentLogs:
         key = digest(content, [(each.name, numbers[each]) for each in folders], about, data.same_machine)
         self.described.setdefault(name, {})[side] = {"files": len(files), "sha256": content}
         self.sources[key] = paths, {"tasks": tasks, "workloads": self.workloads, "hardware": hardware}
-        return Logs(key, data.same_machine, tuple(store.folder for store in stores))
+        return LogSet(key, data.same_machine, tuple(store.folder for store in stores))
 
 
 def _machines(paths: Sequence[str]) -> list[Hardware]:

@@ -9,7 +9,7 @@ import msgspec
 
 from costmodel.errors import CostModelError, suggestion
 from costmodel.features.sets import SETS, Features
-from costmodel.training.experiments.jobs import Job, Logs, Part
+from costmodel.training.experiments.jobs import Job, LogSet, Subset
 from costmodel.training.experiments.settings import Experiment
 from costmodel.training.recipe import Recipe
 
@@ -20,7 +20,7 @@ class Plan:
 
     experiment: Experiment
     recipes: dict[str, Recipe]
-    logs: Callable[[str, str], Logs]
+    logs: Callable[[str, str], LogSet]
     cache: Path
 
     def job(self, data: str, name: str, seed: int) -> Job:
@@ -29,10 +29,10 @@ class Plan:
         if variant.method == "random":
             recipe = Recipe(features=Features(sets=columns.sets[:1]))
         if source.logs or source.logs_list:
-            train = Part(self.logs(data, "logs"), columns, (source.split, source.test_share, source.split_seed))
+            train = Subset(self.logs(data, "logs"), columns, (source.split, source.test_share, source.split_seed))
             test = train._replace(held_out=True)
         else:
-            train, test = Part(self.logs(data, "train"), columns), Part(self.logs(data, "test"), columns)
+            train, test = Subset(self.logs(data, "train"), columns), Subset(self.logs(data, "test"), columns)
         init = replace(self.job(variant.init.data, variant.init.variant, seed), test=None) if variant.init else None
         trees = variant.trees if variant.method == "xgboost" else None
         label = f"{data}, {name}, seed {seed}"

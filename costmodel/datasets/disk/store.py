@@ -70,7 +70,7 @@ class Entry(msgspec.Struct, frozen=True):
     shards: list[Shard]
 
 
-class Store:
+class DatasetFolder:
     def __init__(self, folder: Path) -> None:
         self.folder, self.shards = folder, folder / "shards"
 

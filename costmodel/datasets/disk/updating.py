@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from costmodel.datasets.disk.shards import DamagedError, Shard
-from costmodel.datasets.disk.store import Entry, Stamp, Store
+from costmodel.datasets.disk.store import DatasetFolder, Entry, Stamp
 from costmodel.datasets.logs.featurizing import Featurized
 from costmodel.errors import CostModelError
 from costmodel.features.extract import features_named
@@ -35,7 +35,7 @@ class Update:
 
     def __init__(
         self,
-        store: Store,
+        store: DatasetFolder,
         named: Sequence[str],
         features: Features,
         hardware: Hardware | None,
@@ -145,7 +145,7 @@ class Update:
         self.entries[number] = entry
 
 
-def stored_features(store: "Store", named: bool) -> "Features | None":
+def stored_features(store: DatasetFolder, named: bool) -> Features | None:
     """The features that a data set has. If its description is damaged, an entry still knows them."""
     try:
         description = store.description()
@@ -156,7 +156,7 @@ def stored_features(store: "Store", named: bool) -> "Features | None":
     return description.features
 
 
-def updated_features(earlier: "Features | None", sets: Any, work_folders: bool, **options: int | None) -> "Features":
+def updated_features(earlier: Features | None, sets: Any, work_folders: bool, **options: int | None) -> Features:
     kept = {name: getattr(earlier, name) for name in options} if earlier else {}
     given = {name: value for name, value in options.items() if value is not None}
     usual = earlier.sets if earlier else FROM_TVM.sets if work_folders else "analytic"

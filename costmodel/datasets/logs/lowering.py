@@ -103,7 +103,7 @@ def lower_piece(piece: Piece, definitions: Definitions) -> Lowered:
             gc.enable()
 
 
-class _Line(NamedTuple):
+class _CutLine(NamedTuple):
     number: int
     text: str
     numbers: str
@@ -129,20 +129,20 @@ class _Lowering:
         self.result.problems = sorted([*self.result.problems, *self.faults.values()])
         return self.result
 
-    def _groups(self) -> Iterable[list[_Line]]:
+    def _groups(self) -> Iterable[list[_CutLine]]:
         path, part, parts, _, run = self.piece
         run = run or next(runs_of(path))
-        groups: dict[str, list[_Line]] = {}
+        groups: dict[str, list[_CutLine]] = {}
         for number, text in run.lines:
             if number // _BLOCK % parts == part:
                 skeleton, numbers, result = grouping.cut(text)
-                groups.setdefault(skeleton, []).append(_Line(number, text, numbers, result))
+                groups.setdefault(skeleton, []).append(_CutLine(number, text, numbers, result))
         self.result.continues_after = run.lines[-1][0] if run.more else 0
         if run.fault and part == 0:
             self.result.problems.append(Problem(2**62, run.fault, 0))
         return groups.values()
 
-    def _together(self, lines: list[_Line]) -> list[_Line]:
+    def _together(self, lines: list[_CutLine]) -> list[_CutLine]:
         """Take in the lines of one sketch, and return those that need a closer look."""
         outcomes = [parse_outcome(line.result) for line in lines]
         odd = [line for line, outcome in zip(lines, outcomes) if outcome is None]
@@ -163,7 +163,7 @@ class _Lowering:
             self.families.append(Placed(np.array(positions), sketch.family(found.knobs[agrees])))
         return odd + [line for (line, _), keep in zip(plain, agrees) if not keep]
 
-    def _alone(self, line: _Line) -> None:
+    def _alone(self, line: _CutLine) -> None:
         try:
             record = parse_record(line.text, line.number)
         except CostModelError as error:

@@ -108,7 +108,7 @@ class Sources:
 
     def stream(self, features: "Features") -> Iterator["Dataset"]:
         """Data sets of bounded size, in input order. It can be read once."""
-        from costmodel.datasets.disk.store import Store
+        from costmodel.datasets.disk.store import DatasetFolder
         from costmodel.datasets.logs.problems import reported
 
         if self.records:
@@ -118,7 +118,7 @@ class Sources:
         stretches = reported(stretches, self.strict, any(map(is_dataset, self.paths)))
         for path in self.paths:
             if is_dataset(path):
-                store = Store(Path(path).parent)
+                store = DatasetFolder(Path(path).parent)
                 store.check(self.hardware, self.strict)
                 own = store.description().features
                 yield from store.stream(own if own.needs_tvm else features, self.same_machine)

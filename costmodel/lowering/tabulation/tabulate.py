@@ -14,7 +14,7 @@ from costmodel.lowering.tabulation.program import Program, assemble
 from costmodel.lowering.tabulation.tables import Bucket, layout_of, padded
 from costmodel.schedule.choices import unpacked
 from costmodel.schedule.family import Family, Placed, merged
-from costmodel.schedule.integers.batch import Batch
+from costmodel.schedule.integers.batch import Vectors
 from costmodel.schedule.integers.tape import Tape
 from costmodel.schedule.sketch import Sketch, Structure
 from costmodel.schedule.state import State
@@ -86,7 +86,7 @@ def family_tables(family: Family, physics: bool = True) -> FamilyTables:
     """One lowering for all of a family's schedules, with no padding. `physics` is as for `cells_of`."""
     graph, target, steps = family.structure
     with np.errstate(over="raise", invalid="raise", divide="raise"):
-        state = State(graph, steps, batch := Batch(family.knobs))
+        state = State(graph, steps, batch := Vectors(family.knobs))
         if family.choices.size:
             choices = unpacked(state, family.choices)
             nest, places = lower(state, True, family_frames(state, choices, batch)), family_order(state, choices, batch)

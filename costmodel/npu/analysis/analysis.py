@@ -3,26 +3,26 @@
 import math
 
 from costmodel.errors import CostModelError
-from costmodel.npu.analysis.axes import Axis, build_axes
-from costmodel.npu.analysis.buffers import Buffer, build_timetable
+from costmodel.npu.analysis.axes import TileAxis, build_axes
+from costmodel.npu.analysis.buffers import ChipBuffer, build_timetable
 from costmodel.npu.analysis.marks import place_marks
 from costmodel.npu.analysis.priority import assign_priorities
 from costmodel.npu.analysis.strategies import Strategies
 from costmodel.npu.chip import CUBE_SCOPES, Chip
-from costmodel.npu.kernels.kernel import Kernel
+from costmodel.npu.kernels.kernel import BandKernel
 from costmodel.npu.kernels.roles import roles_of
 
 LARGEST = 1 << 44
 """Of an extent or a buffer's bytes; it keeps every product in the memory inference within 64 bits."""
 
 
-class Analysis:
+class KernelAnalysis:
     """`axes` is keyed by (band, position), and `bands` lists the axes of each band that has any."""
 
-    def __init__(self, kernel: Kernel, chip: Chip) -> None:
+    def __init__(self, kernel: BandKernel, chip: Chip) -> None:
         self.kernel, self.chip = kernel, chip
         self.axes = build_axes(kernel)
-        self.bands: dict[int, list[Axis]] = {}
+        self.bands: dict[int, list[TileAxis]] = {}
         for axis in self.axes.values():
             self.bands.setdefault(axis.band, []).append(axis)
         self.marks = place_marks(kernel, self.axes)
@@ -55,7 +55,7 @@ class Analysis:
         expansion *= self.chip.block(array.bytes) if tensor in marks.transformed else 1
         return array.bytes * math.prod(sizes) * expansion
 
-    def counted(self, band: int) -> list[Buffer]:
+    def counted(self, band: int) -> list[ChipBuffer]:
         """The buffers that count towards a band's memory."""
         return [
             buffer

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from costmodel.errors import CostModelError, suggestion
-from costmodel.npu.kernels.kernel import Kernel, Key, Loop, Range, Size, Symbolic
+from costmodel.npu.kernels.kernel import BandKernel, BandLoop, Key, Range, Size, Symbolic
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Rule:
 
 
 @dataclass(eq=False)
-class Axis:
+class TileAxis:
     """`levels[1]` constrains the tile for UB and L1, and `levels[0]` that for the cube's memories.
 
     `marks` maps each mark to its values: tensors for `ALIGN_DMA` and `ALIGN_TRANSPOSE`, numbers for `MOD`, `SHIFT`,
@@ -92,9 +92,9 @@ class Axis:
         return f"T{level}_{self.band}_{self.role or self.position}"
 
 
-def build_axes(kernel: Kernel) -> dict[Key, Axis]:
+def build_axes(kernel: BandKernel) -> dict[Key, TileAxis]:
     """The kernel's axes, by band and then position."""
-    shares: dict[Key, list[Loop]] = {}
+    shares: dict[Key, list[BandLoop]] = {}
     for loop in kernel.loops:
         shares.setdefault(loop.key, []).append(loop)
     axes = {key: _axis(shares[key]) for key in sorted(shares)}
@@ -108,7 +108,7 @@ def build_axes(kernel: Kernel) -> dict[Key, Axis]:
     return axes
 
 
-def find_axis(axes: Iterable[Axis], name: str | Key) -> Axis:
+def find_axis(axes: Iterable[TileAxis], name: str | Key) -> TileAxis:
     """The axis with that (band, position), `"band.position"`, loop name or role."""
     axes = list(axes)
     if isinstance(name, str) and (numbers := re.fullmatch(r"(\d{1,9})\.(\d{1,9})", name)):
@@ -123,16 +123,16 @@ def find_axis(axes: Iterable[Axis], name: str | Key) -> Axis:
     return found[0]
 
 
-def _labels(axes: Sequence[Axis]) -> str:
+def _labels(axes: Sequence[TileAxis]) -> str:
     return ", ".join(axis.label for axis in axes)
 
 
-def _axis(loops: Sequence[Loop]) -> Axis:
+def _axis(loops: Sequence[BandLoop]) -> TileAxis:
     ranges = sorted({loop.range for loop in loops}, key=lambda r: (r.start, isinstance(r.length, Symbolic), r.length))
     start, extent = _span(ranges)
     counts = Counter(loop.name for loop in loops)
     limits = [loop.limit for loop in loops if isinstance(loop.range.length, Symbolic)]
-    return Axis(
+    return TileAxis(
         *loops[0].key,
         name=min(counts, key=lambda name: (-counts[name], name)),
         ranges=tuple(ranges),
@@ -162,7 +162,7 @@ def _span(ranges: Sequence[Range]) -> tuple[int, Size]:
     return start, next(iter(longest.values()))
 
 
-def _narrowed(loop: Loop, least: int | None, greatest: int | None) -> tuple[Range, ...]:
+def _narrowed(loop: BandLoop, least: int | None, greatest: int | None) -> tuple[Range, ...]:
     start, end = loop.range.start, loop.range.end
     if not (loop.sign and isinstance(end, int)):
         return ()

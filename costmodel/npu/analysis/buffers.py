@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from costmodel.npu.analysis.marks import TensorMarks
-from costmodel.npu.kernels.kernel import Access, Kernel, Key, Statement
+from costmodel.npu.kernels.kernel import Access, BandKernel, Key, Statement
 
 _VECTOR = ("GM", "UB")
 _OPERANDS = (("GM", "L1", "L0A"), ("GM", "L1", "L0B"))
@@ -13,7 +13,7 @@ _IM2COL = ("GM", "L1")
 
 
 @dataclass(eq=False)
-class Buffer:
+class ChipBuffer:
     """Live from step `first` through step `last`. `allocated_at` is an axis, or None for the root of the tree."""
 
     name: str
@@ -30,18 +30,18 @@ class Step:
     """A copy of `access` from one scope to the next, or (without `access`) the statement's computation."""
 
     statement: Statement
-    writes: Buffer
-    reads: tuple[Buffer, ...]
+    writes: ChipBuffer
+    reads: tuple[ChipBuffer, ...]
     access: Access | None = None
 
 
 @dataclass
 class Timetable:
-    buffers: list[Buffer] = field(default_factory=list)
+    buffers: list[ChipBuffer] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
 
 
-def build_timetable(kernel: Kernel, marks: TensorMarks) -> Timetable:
+def build_timetable(kernel: BandKernel, marks: TensorMarks) -> Timetable:
     """Walk the statements once, without unrolling their loops."""
     walk = _Walk(kernel, marks)
     for statement in kernel.statements:
@@ -59,19 +59,19 @@ def build_timetable(kernel: Kernel, marks: TensorMarks) -> Timetable:
     return walk.table
 
 
-def _allocation(buffer: Buffer, users: list[Statement], source: bool) -> Key | None:
+def _allocation(buffer: ChipBuffer, users: list[Statement], source: bool) -> Key | None:
     nests = [set(statement.keys(statement.loops)) for statement in users]
     wanted = max(nests[0], default=None) if source or not buffer.axes else min(buffer.axes)
     return max((key for key in set.intersection(*nests) if wanted and key <= wanted), default=None)
 
 
 class _Walk:
-    def __init__(self, kernel: Kernel, marks: TensorMarks) -> None:
+    def __init__(self, kernel: BandKernel, marks: TensorMarks) -> None:
         self.kernel, self.table = kernel, Timetable()
         self.results = {statement.write.tensor for statement in kernel.statements if statement.operands}
         temporaries = {name for name, tensor in kernel.tensors.items() if not tensor.external}
         self.single = marks.targets | self.results | temporaries
-        self.known: dict[tuple[str, str], list[Buffer]] = {}
+        self.known: dict[tuple[str, str], list[ChipBuffer]] = {}
         self.first_axes: dict[str, tuple[Key, ...]] = {}
         self.current: dict[str, set[str]] = {}
         """The scopes that hold each temporary's latest value."""
@@ -95,7 +95,7 @@ class _Walk:
         if external:
             self._copy(statement, write, result, route[-2::-1])
 
-    def _fetch(self, statement: Statement, read: Access, route: tuple[str, ...]) -> list[Buffer]:
+    def _fetch(self, statement: Statement, read: Access, route: tuple[str, ...]) -> list[ChipBuffer]:
         """Bring a tensor to the end of its route. Returns the buffers that the computation holds."""
         if not self.kernel.tensors[read.tensor].external:
             held = self.current.setdefault(read.tensor, {route[-1]})
@@ -107,18 +107,20 @@ class _Walk:
         buffers = self._copy(statement, read, self._buffer(statement, read, route[0]), route[1:])
         return [buffer for buffer in buffers if buffer.scope in ("L1", route[-1])]
 
-    def _copy(self, statement: Statement, access: Access, source: Buffer, scopes: tuple[str, ...]) -> list[Buffer]:
+    def _copy(
+        self, statement: Statement, access: Access, source: ChipBuffer, scopes: tuple[str, ...]
+    ) -> list[ChipBuffer]:
         buffers = [source, *(self._buffer(statement, access, scope) for scope in scopes)]
         self.table.steps += [Step(statement, to, (start,), access) for start, to in pairwise(buffers)]
         return buffers
 
-    def _buffer(self, statement: Statement, access: Access, scope: str) -> Buffer:
+    def _buffer(self, statement: Statement, access: Access, scope: str) -> ChipBuffer:
         name, axes = access.tensor, statement.axes(access)
         known = self.known.setdefault((name, scope), [])
         if known and (scope == "GM" or name in self.single):
             return known[0]
         if not self.kernel.tensors[name].external:
             axes = self.first_axes.setdefault(name, axes)
-        known.append(Buffer(f"{name}.{scope}" + (f".{len(known) + 1}" if known else ""), name, scope, axes))
+        known.append(ChipBuffer(f"{name}.{scope}" + (f".{len(known) + 1}" if known else ""), name, scope, axes))
         self.table.buffers.append(known[-1])
         return known[-1]

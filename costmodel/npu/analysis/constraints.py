@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from costmodel.errors import CostModelError
-from costmodel.npu.analysis.axes import Axis, Rule
+from costmodel.npu.analysis.axes import Rule, TileAxis
 from costmodel.npu.kernels.kernel import Size
 
 
@@ -14,7 +14,7 @@ from costmodel.npu.kernels.kernel import Size
 class Edit:
     """Changes one level of an axis in the name of a strategy, and records each change in `axis.rules`."""
 
-    axis: Axis
+    axis: TileAxis
     strategy: str
     level: int = 1
 
@@ -58,7 +58,7 @@ class Edit:
 
 
 def _tests(
-    axis: Axis, level: int, tile: np.ndarray, outer: np.ndarray | None, adjusting: bool = False
+    axis: TileAxis, level: int, tile: np.ndarray, outer: np.ndarray | None, adjusting: bool = False
 ) -> list[tuple[np.ndarray, str, str]]:
     """Each condition on a tile: where it holds, what it demands, and the rule behind it."""
     limits = axis.levels[level]
@@ -93,7 +93,7 @@ def _tests(
     return tests
 
 
-def allows(axis: Axis, level: int, tiles: np.ndarray, outer: np.ndarray | None = None) -> np.ndarray:
+def allows(axis: TileAxis, level: int, tiles: np.ndarray, outer: np.ndarray | None = None) -> np.ndarray:
     """Whether each positive tile is allowed. At level 0, `outer` holds the level-1 tiles; the two broadcast."""
     shape = np.broadcast_shapes(tiles.shape, np.shape(0 if outer is None else outer))
     allowed = np.ones(shape, bool)
@@ -102,7 +102,7 @@ def allows(axis: Axis, level: int, tiles: np.ndarray, outer: np.ndarray | None =
     return allowed
 
 
-def refusals(axis: Axis, level: int, tile: int, outer: int | None = None, adjusting: bool = False) -> list[str]:
+def refusals(axis: TileAxis, level: int, tile: int, outer: int | None = None, adjusting: bool = False) -> list[str]:
     """A sentence for each rule that refuses the tile. `adjusting` selects the multi-core rule's test of the modulus."""
     return [
         f"The level-{level} tile of {axis.label} is {tile}, but must {demand} (rule: {rule})."
@@ -113,7 +113,7 @@ def refusals(axis: Axis, level: int, tile: int, outer: int | None = None, adjust
     ]
 
 
-def allowed_tiles(axis: Axis, level: int = 1, outer: int | None = None, most: int = 1 << 20) -> np.ndarray:
+def allowed_tiles(axis: TileAxis, level: int = 1, outer: int | None = None, most: int = 1 << 20) -> np.ndarray:
     """The allowed tiles of a constant axis, ascending; of a range that holds over `most`, a sample."""
     limits = axis.levels[level]
     if isinstance(limits.fixed, int):

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from costmodel.npu.analysis.analysis import Analysis
-from costmodel.npu.analysis.axes import Axis
+from costmodel.npu.analysis.analysis import KernelAnalysis
+from costmodel.npu.analysis.axes import TileAxis
 from costmodel.npu.analysis.constraints import refusals
 from costmodel.npu.analysis.priority import tiling_order
 from costmodel.npu.kernels.kernel import Key
@@ -29,11 +29,11 @@ class CoreBounds:
     pending: int
 
 
-def is_parallel(axis: Axis) -> bool:
+def is_parallel(axis: TileAxis) -> bool:
     return axis.coincident and "REDUCE_AXIS" not in axis.marks
 
 
-def stored_bytes(analysis: Analysis, axis: Axis, tiles: Mapping[Key, Any]) -> Any:
+def stored_bytes(analysis: KernelAnalysis, axis: TileAxis, tiles: Mapping[Key, Any]) -> Any:
     """The fewest bytes that a store moves within one iteration of the axis. Tiles may be arrays."""
     least = None
     for statement in analysis.kernel.statements:
@@ -52,12 +52,12 @@ def stored_bytes(analysis: Analysis, axis: Axis, tiles: Mapping[Key, Any]) -> An
     return axis.bytes if least is None else least
 
 
-def least_shared_tile(analysis: Analysis, axis: Axis, tiles: Mapping[Key, Any]) -> Any:
+def least_shared_tile(analysis: KernelAnalysis, axis: TileAxis, tiles: Mapping[Key, Any]) -> Any:
     """The least tile whose stores fill a block, so that cores do not overwrite each other's results."""
     return np.maximum(analysis.chip.hardware.block_bytes // stored_bytes(analysis, axis, tiles), 1)
 
 
-def core_bounds(analysis: Analysis, axis: Axis, tiles: Mapping[Key, int]) -> CoreBounds:
+def core_bounds(analysis: KernelAnalysis, axis: TileAxis, tiles: Mapping[Key, int]) -> CoreBounds:
     """The bounds of a constant axis. `tiles` holds those given so far."""
     band, cores = [other for other in analysis.bands[axis.band] if other.size], analysis.chip.cores
     others = [other for other in band if other is not axis]
@@ -81,7 +81,7 @@ def core_bounds(analysis: Analysis, axis: Axis, tiles: Mapping[Key, int]) -> Cor
     )
 
 
-def adjust(analysis: Analysis, axis: Axis, tile: int, tiles: Mapping[Key, int]) -> int:
+def adjust(analysis: KernelAnalysis, axis: TileAxis, tile: int, tiles: Mapping[Key, int]) -> int:
     """A tile near `tile` that fills the cores better, or `tile` itself. Only static vector kernels are adjusted."""
     if analysis.kernel.kind != "vector" or analysis.kernel.dynamic or not is_parallel(axis):
         return tile

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from costmodel.npu.analysis.axes import Axis
-from costmodel.npu.kernels.kernel import Access, Kernel, Key, Statement, Symbolic
+from costmodel.npu.analysis.axes import TileAxis
+from costmodel.npu.kernels.kernel import Access, BandKernel, Key, Statement, Symbolic
 
 
 @dataclass
@@ -21,7 +21,7 @@ class TensorMarks:
     expansion: dict[str, int] = field(default_factory=dict)
 
 
-def classify(statement: Statement, kernel: Kernel) -> set[str]:
+def classify(statement: Statement, kernel: BandKernel) -> set[str]:
     """Some of reduce, broadcast, transpose, elementwise, transform and dma."""
     if statement.operands or statement.select:
         return set()
@@ -42,7 +42,7 @@ def _compare(write: Access, read: Access) -> str | None:
     return "elementwise" if write.indexed == read.indexed else "transform"
 
 
-def place_marks(kernel: Kernel, axes: Mapping[Key, Axis]) -> TensorMarks:
+def place_marks(kernel: BandKernel, axes: Mapping[Key, TileAxis]) -> TensorMarks:
     """Mark the axes, and return the marks of the tensors."""
     tensors = TensorMarks()
     for statement in kernel.statements:
@@ -61,7 +61,7 @@ def place_marks(kernel: Kernel, axes: Mapping[Key, Axis]) -> TensorMarks:
     return tensors
 
 
-def _mark_reduction(statement: Statement, own: Mapping[str, Axis], tensors: TensorMarks) -> None:
+def _mark_reduction(statement: Statement, own: Mapping[str, TileAxis], tensors: TensorMarks) -> None:
     write = statement.write
     tensors.targets.add(write.tensor)
     tensors.sources.update(read.tensor for read in statement.reads if read.tensor != write.tensor)
@@ -71,7 +71,7 @@ def _mark_reduction(statement: Statement, own: Mapping[str, Axis], tensors: Tens
         own[lone[-1]].mark("REDUCE_DST_LAST")
 
 
-def _mark_alignment(statement: Statement, classes: set[str], own: Mapping[str, Axis], tensors: TensorMarks) -> None:
+def _mark_alignment(statement: Statement, classes: set[str], own: Mapping[str, TileAxis], tensors: TensorMarks) -> None:
     write = statement.write
     if "transpose" in classes:
         if write.last:
@@ -87,7 +87,7 @@ def _mark_alignment(statement: Statement, classes: set[str], own: Mapping[str, A
         tensors.transformed.add(write.tensor)
 
 
-def _mark_casts(statement: Statement, kernel: Kernel, own: Mapping[str, Axis], tensors: TensorMarks) -> None:
+def _mark_casts(statement: Statement, kernel: BandKernel, own: Mapping[str, TileAxis], tensors: TensorMarks) -> None:
     sizes = {access.tensor: kernel.tensors[access.tensor].bytes for access in statement.accesses}
     written = statement.write.tensor
     sides = {name: size for name, size in sizes.items() if name == written or size != sizes[written]}
@@ -98,7 +98,7 @@ def _mark_casts(statement: Statement, kernel: Kernel, own: Mapping[str, Axis], t
             tensors.cast_bytes[name] = min(tensors.cast_bytes.get(name, size), *sides.values())
 
 
-def _mark_indices(statement: Statement, own: Mapping[str, Axis]) -> None:
+def _mark_indices(statement: Statement, own: Mapping[str, TileAxis]) -> None:
     write, reads = statement.write, statement.reads
     for index in (index for access in statement.accesses for index in access.indices if index.moduli):
         for variable in index.variables:
@@ -112,7 +112,7 @@ def _mark_indices(statement: Statement, own: Mapping[str, Axis]) -> None:
         own[variable].mark("PASS_DOWN")
 
 
-def _mark_ranges(axis: Axis) -> None:
+def _mark_ranges(axis: TileAxis) -> None:
     starts, length = [piece.start for piece in axis.ranges], axis.ranges[0].length
     if len(starts) > 1 and isinstance(length, int) and all(piece.length == length for piece in axis.ranges):
         for name, step in (("SHIFT", length - 1), ("MODSHIFT", length)):

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from fractions import Fraction
 
-from costmodel.npu.analysis.axes import Axis
-from costmodel.npu.analysis.buffers import Buffer
+from costmodel.npu.analysis.axes import TileAxis
+from costmodel.npu.analysis.buffers import ChipBuffer
 
 _WEIGHTS = (2, 1, 3)
 _SCOPE_WEIGHTS = {"GM": 2, "UB": 1}
 
 
-def raw_features(axis: Axis, buffers: Sequence[Buffer]) -> tuple[int, int, int]:
+def raw_features(axis: TileAxis, buffers: Sequence[ChipBuffer]) -> tuple[int, int, int]:
     """Dependency, parallelism and vectorization."""
     return (
         axis.position + 1 if "REDUCE_AXIS" in axis.marks else 0,
@@ -19,7 +19,7 @@ def raw_features(axis: Axis, buffers: Sequence[Buffer]) -> tuple[int, int, int]:
     )
 
 
-def scores(band: Sequence[Axis], buffers: Sequence[Buffer]) -> list[Fraction]:
+def scores(band: Sequence[TileAxis], buffers: Sequence[ChipBuffer]) -> list[Fraction]:
     """The weighted mean of the features, each scaled to run from 1 to the number of axes."""
     totals = [Fraction(0)] * len(band)
     for weight, values in zip(_WEIGHTS, zip(*(raw_features(axis, buffers) for axis in band))):
@@ -28,7 +28,7 @@ def scores(band: Sequence[Axis], buffers: Sequence[Buffer]) -> list[Fraction]:
     return [total / sum(_WEIGHTS) for total in totals]
 
 
-def assign_priorities(band: Sequence[Axis], buffers: Sequence[Buffer]) -> None:
+def assign_priorities(band: Sequence[TileAxis], buffers: Sequence[ChipBuffer]) -> None:
     """Leaves a band alone if the user gave any of its axes a priority."""
     if all(axis.priority is None for axis in band):
         rising = sorted(zip(scores(band, buffers), band), key=lambda pair: (pair[0], pair[1].position))
@@ -36,6 +36,6 @@ def assign_priorities(band: Sequence[Axis], buffers: Sequence[Buffer]) -> None:
             axis.priority = priority
 
 
-def tiling_order(band: Sequence[Axis]) -> list[Axis]:
+def tiling_order(band: Sequence[TileAxis]) -> list[TileAxis]:
     """Axes without a priority, then the others by falling priority."""
     return sorted(band, key=lambda axis: (axis.priority is not None, -(axis.priority or 0), axis.position))

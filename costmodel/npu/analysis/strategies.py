@@ -4,11 +4,11 @@ import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 
 from costmodel.errors import CostModelError, log, suggestion
-from costmodel.npu.analysis.axes import Axis, find_axis
+from costmodel.npu.analysis.axes import TileAxis, find_axis
 from costmodel.npu.analysis.constraints import Edit
 from costmodel.npu.analysis.marks import TensorMarks
 from costmodel.npu.chip import Chip
-from costmodel.npu.kernels.kernel import Constraint, Conv, Kernel, Key, Symbolic
+from costmodel.npu.kernels.kernel import BandKernel, Constraint, Conv, Key, Symbolic
 
 _WHOLE_IN_CONV = ("kh", "kw", "C0", "C0_in", "C0_out")
 
@@ -16,7 +16,7 @@ _WHOLE_IN_CONV = ("kh", "kw", "C0", "C0_in", "C0_out")
 class Strategies:
     """`Strategies(...).apply()` constrains `axes` in place."""
 
-    def __init__(self, kernel: Kernel, axes: Mapping[Key, Axis], tensors: TensorMarks, chip: Chip) -> None:
+    def __init__(self, kernel: BandKernel, axes: Mapping[Key, TileAxis], tensors: TensorMarks, chip: Chip) -> None:
         self.kernel, self.axes, self.tensors, self.chip = kernel, axes, tensors, chip
 
     def apply(self) -> None:
@@ -27,7 +27,7 @@ class Strategies:
         ):  # fmt: skip
             strategy()
 
-    def _marked(self, mark: str, strategy: str) -> Iterator[tuple[Axis, Edit]]:
+    def _marked(self, mark: str, strategy: str) -> Iterator[tuple[TileAxis, Edit]]:
         return ((axis, Edit(axis, strategy)) for axis in self.axes.values() if mark in axis.marks)
 
     def _pass_down(self) -> None:
@@ -111,7 +111,7 @@ class Strategies:
             except CostModelError as error:
                 raise CostModelError(f"Constraint {number} of {self.kernel.name}: {error}") from error
 
-    def _targets(self, constraint: Constraint) -> list[Axis]:
+    def _targets(self, constraint: Constraint) -> list[TileAxis]:
         """The axes that a constraint names. Its expansion, which concerns whole tensors, is recorded on the way."""
         pattern, dimension = constraint.tensor, constraint.dimension
         if constraint.axis is not None and pattern is None and dimension is None and constraint.expansion is None:
@@ -124,7 +124,7 @@ class Strategies:
         if not names:
             hint = suggestion(pattern, self.kernel.tensors) if self.kernel.tensors else "Give the accesses too."
             log.warning(f"No tensor matches the constraint on {pattern!r}. {hint}")
-        found: list[Axis] = []
+        found: list[TileAxis] = []
         for name in names:
             rank = len(self.kernel.tensors[name].shape)
             if constraint.expansion:
@@ -135,7 +135,7 @@ class Strategies:
                 raise CostModelError(f"{name} has {rank} dimensions, so none is number {dimension}. Count from 0.")
         return list(dict.fromkeys(found))
 
-    def _axes_of(self, tensor: str, dimension: int) -> Sequence[Axis]:
+    def _axes_of(self, tensor: str, dimension: int) -> Sequence[TileAxis]:
         return [
             self.axes[key]
             for statement in self.kernel.statements

@@ -15,7 +15,7 @@ from costmodel.graph.expressions.dtypes import bytes_of
 from costmodel.graph.expressions.expr import Binary, Expr, Load
 from costmodel.hardware.description import Count
 from costmodel.npu.kernels.isl import Tree, read_tree
-from costmodel.npu.kernels.kernel import Array, Constraint, Conv, Kernel, Loop, Range, Statement, Symbolic
+from costmodel.npu.kernels.kernel import Array, BandKernel, BandLoop, Constraint, Conv, Range, Statement, Symbolic
 from costmodel.npu.kernels.statements import factors, is_matrix_product, statement_of
 from costmodel.npu.kernels.syntax import Syntax, parse_size
 
@@ -35,7 +35,7 @@ class _Loop(Config, frozen=True, kw_only=True):
     inner: bool | None = None
 
 
-class _Statement(Config, frozen=True, kw_only=True):
+class _StatementTable(Config, frozen=True, kw_only=True):
     body: str
     name: str | None = None
     loops: tuple[str, ...] | None = None
@@ -51,7 +51,7 @@ class _Constraints(Config, frozen=True, kw_only=True):
 
 class _Accesses(_Constraints, frozen=True, kw_only=True):
     tensors: dict[str, _Tensor] = msgspec.field(default_factory=dict)
-    statements: tuple[_Statement, ...] = ()
+    statements: tuple[_StatementTable, ...] = ()
     loops: dict[str, Count | str | _Loop] = msgspec.field(default_factory=dict)
     conv: Conv | None = None
     limits: dict[str, Count] = msgspec.field(default_factory=dict)
@@ -63,7 +63,7 @@ def read_constraints(path: PathLike) -> tuple[Constraint, ...]:
     return config.load(_Constraints, path, "tiling").constraints
 
 
-def read_kernel(path: PathLike, accesses: PathLike | None = None) -> Kernel:
+def read_kernel(path: PathLike, accesses: PathLike | None = None) -> BandKernel:
     """A plain nest if `path` is a TOML file; else a tree, with `NAME.accesses.toml` beside it if that exists."""
     path = Path(path)
     if path.suffix == ".toml":
@@ -74,9 +74,9 @@ def read_kernel(path: PathLike, accesses: PathLike | None = None) -> Kernel:
     return tree_kernel(text, str(path), accesses or (beside if beside.is_file() else None))
 
 
-def tree_kernel(text: str, name: str, accesses: PathLike | None = None) -> Kernel:
+def tree_kernel(text: str, name: str, accesses: PathLike | None = None) -> BandKernel:
     tree = read_tree(text, name)
-    return _File(accesses).kernel(tree, name) if accesses else Kernel(name, tuple(tree.loops))
+    return _File(accesses).kernel(tree, name) if accesses else BandKernel(name, tuple(tree.loops))
 
 
 class _File:
@@ -99,7 +99,7 @@ class _File:
             reason = error if isinstance(error, CostModelError) else "This is nested too deeply. Split it."
             raise CostModelError(f"{self.path}:{self.text.count(chr(10), 0, position) + 1}: {reason}") from error
 
-    def kernel(self, tree: Tree | None, name: str) -> Kernel:
+    def kernel(self, tree: Tree | None, name: str) -> BandKernel:
         statements = self._nests() if tree is None else self._placed(tree)
         written: set[str] = set()
         for statement in statements:
@@ -111,7 +111,7 @@ class _File:
                         "List the statements in program order."
                     )
         loops = tree.loops if tree else [loop for statement in statements for loop in statement.loops.values()]
-        return Kernel(name, tuple(loops), tuple(statements), self.tensors, self.data.limits, self.data.constraints)
+        return BandKernel(name, tuple(loops), tuple(statements), self.tensors, self.data.limits, self.data.constraints)
 
     def _placed(self, tree: Tree) -> list[Statement]:
         statements = []
@@ -161,15 +161,15 @@ class _File:
         given = self.data.loops[name]
         return given if isinstance(given, _Loop) else _Loop(extent=given)
 
-    def _loop(self, name: str) -> Loop:
+    def _loop(self, name: str) -> BandLoop:
         with self._at(f"{name} =", "[loops"):
-            return Loop((0, 0), name, Range(self._options(name).start, parse_size(self._options(name).extent)))
+            return BandLoop((0, 0), name, Range(self._options(name).start, parse_size(self._options(name).extent)))
 
     def _band(self, nest: Sequence[Statement], band: int) -> list[Statement]:
         orders = [list(statement.loops) for statement in nest]
         shared = next((n for n, names in enumerate(zip(*orders)) if len(set(names)) > 1), min(map(len, orders)))
 
-        def place(loop: Loop, depth: int) -> Loop:
+        def place(loop: BandLoop, depth: int) -> BandLoop:
             given = self._options(loop.name)
             coincident = all(loop.name in s.write.variables for s in nest if loop.name in s.loops)
             inner = "it is not perfectly nested" if depth >= shared else None
@@ -182,7 +182,7 @@ class _File:
 
         return [replace(s, loops={v: place(s.loops[v], n) for n, v in enumerate(s.loops)}) for s in nest]
 
-    def _statement(self, entry: _Statement, name: str, loops: Mapping[str, Loop]) -> Statement:
+    def _statement(self, entry: _StatementTable, name: str, loops: Mapping[str, BandLoop]) -> Statement:
         sizes = [size for tensor in self.tensors.values() for size in tensor.shape]
         sizes += [loop.range.length for loop in loops.values()]
         syntax = Syntax(self.tensors, {*loops, *(size.base for size in sizes if isinstance(size, Symbolic))})

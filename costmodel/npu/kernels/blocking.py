@@ -5,13 +5,13 @@ from dataclasses import replace
 import msgspec
 
 from costmodel.errors import CostModelError
-from costmodel.npu.kernels.kernel import Access, Array, Index, Kernel, Key, Loop, Range, Statement
+from costmodel.npu.kernels.kernel import Access, Array, BandKernel, BandLoop, Key, Range, Statement, Subscript
 from costmodel.npu.kernels.roles import roles_of
 
 _BLOCKED_LAYOUTS = {"NCHW": "NC1HWC0", "NHWC": "NHWC1C0"}
 
 
-def unblocked_axes(kernel: Kernel) -> list[Key]:
+def unblocked_axes(kernel: BandKernel) -> list[Key]:
     """The axes that blocking would cut: an m, n or k that is alone in its group, and channels without a C0."""
     keys: set[Key] = set()
     for statement in kernel.statements:
@@ -24,7 +24,7 @@ def unblocked_axes(kernel: Kernel) -> list[Key]:
     return sorted(keys)
 
 
-def in_blocks(kernel: Kernel, size: int) -> Kernel:
+def in_blocks(kernel: BandKernel, size: int) -> BandKernel:
     """`A[i, k]` becomes `A[i, k, i_in, k_in]`: the old loops count blocks, and new ones run within a block.
 
     An extent that `size` does not divide is padded.
@@ -38,7 +38,7 @@ def in_blocks(kernel: Kernel, size: int) -> Kernel:
         return kernel
     cuts: dict[str, tuple[int, ...]] = {}
 
-    def halves(name: str, loop: Loop) -> dict[str, Loop]:
+    def halves(name: str, loop: BandLoop) -> dict[str, BandLoop]:
         if loop.key not in within:
             return {name: loop}
         if loop.range.start or not isinstance(loop.range.length, int):
@@ -52,7 +52,7 @@ def in_blocks(kernel: Kernel, size: int) -> Kernel:
             raise CostModelError(
                 f"{old.tensor} is indexed in a way that no layout in blocks serves. Analyse the kernel unblocked."
             )
-        return Access(old.tensor, old.indices + tuple(Index((f"{old.indices[n].variables[0]}.in",)) for n in cut))
+        return Access(old.tensor, old.indices + tuple(Subscript((f"{old.indices[n].variables[0]}.in",)) for n in cut))
 
     def statement(old: Statement) -> Statement:
         layout = old.conv and _BLOCKED_LAYOUTS.get(old.conv.layout, old.conv.layout)

@@ -20,7 +20,7 @@ from costmodel.graph.expressions.expr import (
 )
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation, Tensor
-from costmodel.npu.kernels.kernel import Array, Conv, Kernel, Loop, Range, Statement
+from costmodel.npu.kernels.kernel import Array, BandKernel, BandLoop, Conv, Range, Statement
 from costmodel.npu.kernels.statements import factors, is_matrix_product, statement_of
 
 Place = tuple[Operation, Axis]
@@ -42,7 +42,7 @@ class GraphReader:
         self._bodies = {op: [_unpadded(part, pads) for part in op.expressions] for op in self._ops}
         self._loads = {op: [n for n in walk(*self._bodies[op]) if isinstance(n, Load)] for op in self._ops}
         self._cubes = {op: cube for op in self._ops if (cube := _cube(op, self._bodies[op][0]))}
-        self.loops: dict[Place, Loop] = {}
+        self.loops: dict[Place, BandLoop] = {}
         nests, band = self._nests(), 0
         for nest in nests:
             self._place(nest, band)
@@ -52,7 +52,7 @@ class GraphReader:
         external = {*graph.inputs, *graph.outputs}
         for nest in nests:
             external |= {load.tensor for op in nest for load in self._loads[op] if load.tensor.op not in nest}
-        self.kernel = Kernel(
+        self.kernel = BandKernel(
             name,
             tuple(self.loops.values()),
             tuple(self._statement(tensor) for nest in nests for op in nest for tensor in op.outputs),
@@ -120,7 +120,7 @@ class GraphReader:
             coincident = not any(axis.reduce for _, axis in places)
             for op, axis in places:
                 name = places[0][1].name
-                self.loops[op, axis] = Loop((band, position), name, Range(axis.start, axis.extent), coincident, why)
+                self.loops[op, axis] = BandLoop((band, position), name, Range(axis.start, axis.extent), coincident, why)
 
     def _statement(self, tensor: Tensor) -> Statement:
         op = tensor.op

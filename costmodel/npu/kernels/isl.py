@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from costmodel.errors import CostModelError, require, suggestion
-from costmodel.npu.kernels.kernel import SUPPORTED_EXTENTS, Loop, Range, Size, Symbolic
+from costmodel.npu.kernels.kernel import SUPPORTED_EXTENTS, BandLoop, Range, Size, Symbolic
 
 _STRING = r'"[^"]*"(?:\s*"[^"]*"(?!\s*:))*'
 _PARSERS = {"domain": "UnionSet", "filter": "UnionSet", "schedule": "MultiUnionPwAff", "extension": "UnionMap"}
@@ -17,9 +17,9 @@ _KEYS |= {"permutable", "sequence", "set"}
 class Tree:
     """`variables` names each statement's loops; `places[statement][band]` gives the loop of each, by position."""
 
-    loops: list[Loop] = field(default_factory=list)
+    loops: list[BandLoop] = field(default_factory=list)
     variables: dict[str, list[str]] = field(default_factory=dict)
-    places: dict[str, dict[int, dict[int, Loop]]] = field(default_factory=dict)
+    places: dict[str, dict[int, dict[int, BandLoop]]] = field(default_factory=dict)
 
 
 def read_tree(text: str, source: str) -> Tree:
@@ -27,7 +27,7 @@ def read_tree(text: str, source: str) -> Tree:
     isl = require("islpy", "isl")
     try:
         schedule = isl.Schedule(re.sub(_STRING, lambda pieces: f'"{_joined(pieces[0])}"', text))
-        reader = _Reader(isl, text, source, schedule)
+        reader = _TreeReader(isl, text, source, schedule)
     except (isl.Error, RecursionError) as error:
         raise _malformed(isl, text, source) from error
     if reader.bands_seen != len(re.findall(r"\bschedule\s*:", re.sub(f"{_STRING}|#.*", "", text))):
@@ -63,7 +63,7 @@ def _malformed(isl: Any, text: str, source: str) -> CostModelError:
     )
 
 
-class _Reader:
+class _TreeReader:
     def __init__(self, isl: Any, text: str, source: str, schedule: Any) -> None:
         self.isl, self.text, self.source, self.tree = isl, text, source, Tree()
         domain, node = schedule.get_domain(), schedule.get_root()
@@ -108,7 +108,7 @@ class _Reader:
             for n in range(node.band_n_member()):
                 functions: list[Any] = []
                 members.get_union_pw_aff(n).foreach_pw_aff(functions.append)
-                base = Loop((band, depth + n), "", Range(0, 1), bool(node.band_member_get_coincident(n)), inner)
+                base = BandLoop((band, depth + n), "", Range(0, 1), bool(node.band_member_get_coincident(n)), inner)
                 for function in functions:
                     for piece, value in function.get_pieces():
                         if (name := piece.get_tuple_name() or "") in statements:
@@ -121,13 +121,13 @@ class _Reader:
                 placed = self.tree.places[name].setdefault(band, {})
                 left = [n for n in range(len(self.tree.variables[name])) if n not in placed]
                 for position, n in enumerate(left, depth):
-                    base = Loop((band, position), "", Range(0, 1), False, "no band member accounts for it")
+                    base = BandLoop((band, position), "", Range(0, 1), False, "no band member accounts for it")
                     self._member(name, points, self._variable(points, n), base)
 
     def _variable(self, points: Any, n: int) -> Any:
         return self.isl.Aff.var_on_domain(self.isl.LocalSpace.from_space(points.get_space()), self.isl.dim_type.set, n)
 
-    def _member(self, statement: str, points: Any, value: Any, base: Loop) -> None:
+    def _member(self, statement: str, points: Any, value: Any, base: BandLoop) -> None:
         kind, names = self.isl.dim_type, self.tree.variables[statement]
         used = [n for n in range(len(names)) if value.involves_dims(kind.in_, n, 1)]
         if not used or points.is_empty():
@@ -149,7 +149,7 @@ class _Reader:
             return
         else:
             inner = "its band member is not of the form i + c or c - i"
-            loop = Loop(base.key, "_".join(names[n] for n in used), Range(start or 0, length), False, inner, sign=0)
+            loop = BandLoop(base.key, "_".join(names[n] for n in used), Range(start or 0, length), False, inner, sign=0)
         loop = replace(loop, limit=limit and limit + loop.range.start)
         self.tree.loops.append(loop)
         placed = self.tree.places[statement].setdefault(base.key[0], {})

@@ -45,7 +45,7 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Loop:
+class BandLoop:
     """One statement's share of an axis, whose value is `sign * variable + offset` (`sign` 0: some other function).
 
     `inner` is the reason why the axis cannot be cut, if there is one.
@@ -62,7 +62,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Index:
+class Subscript:
     """One index expression: its loop variables from left to right, its value if constant, and each `c` in `% c`."""
 
     variables: tuple[str, ...]
@@ -73,7 +73,7 @@ class Index:
 @dataclass(frozen=True)
 class Access:
     tensor: str
-    indices: tuple[Index, ...]
+    indices: tuple[Subscript, ...]
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -114,7 +114,7 @@ class Statement:
     name: str
     write: Access
     reads: tuple[Access, ...]
-    loops: Mapping[str, Loop]
+    loops: Mapping[str, BandLoop]
     operands: tuple[Access, ...] = ()
     conv: Conv | None = None
     select: bool = False
@@ -167,11 +167,11 @@ class Constraint(Config, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class BandKernel:
     """`statements` are in program order, and empty for a tree without accesses. `limits` bound symbolic sizes."""
 
     name: str
-    loops: tuple[Loop, ...]
+    loops: tuple[BandLoop, ...]
     statements: tuple[Statement, ...] = ()
     tensors: Mapping[str, Array] = field(default_factory=dict)
     limits: Mapping[str, int] = field(default_factory=dict)

@@ -7,10 +7,10 @@ from costmodel.files import PathLike
 from costmodel.graph.graph import Graph
 from costmodel.npu.kernels.accesses import read_kernel, tree_kernel
 from costmodel.npu.kernels.graphs import GraphReader
-from costmodel.npu.kernels.kernel import Kernel
+from costmodel.npu.kernels.kernel import BandKernel
 
 
-def kernel_of(source: Any, accesses: PathLike | None, fuse: bool) -> Kernel:
+def kernel_of(source: Any, accesses: PathLike | None, fuse: bool) -> BandKernel:
     if isinstance(source, Graph):
         if accesses:
             raise CostModelError(f"A graph has its own accesses. Leave out {accesses}.")

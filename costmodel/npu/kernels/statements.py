@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from costmodel.graph.expressions.affine import affine, constant_of
 from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Load, Select, Var, walk
 from costmodel.graph.tensor import Tensor
-from costmodel.npu.kernels.kernel import Access, Index, Loop, Statement
+from costmodel.npu.kernels.kernel import Access, BandLoop, Statement, Subscript
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
@@ -15,7 +15,7 @@ def statement_of(
     write: Load,
     value: Expr,
     guard: Expr | None,
-    loops: Mapping[str, Loop],
+    loops: Mapping[str, BandLoop],
     operands: tuple[Load, ...] = (),
     tensor_name: Callable[[Tensor], str] = lambda tensor: tensor.name,
 ) -> Statement:
@@ -57,11 +57,11 @@ def _uncast(node: Expr) -> Expr:
     return _uncast(node.args[0]) if isinstance(node, Cast) else node
 
 
-def _index(index: Expr, loops: Collection[str]) -> Index:
+def _index(index: Expr, loops: Collection[str]) -> Subscript:
     nodes = list(walk(index))
     variables = dict.fromkeys(node.name for node in nodes if isinstance(node, Var) and node.name in loops)
     divisors = [constant_of(node.args[1]) for node in nodes if isinstance(node, Binary) and node.op in ("%", "rem")]
-    return Index(tuple(variables), constant_of(index), tuple(abs(divisor) for divisor in divisors if divisor))
+    return Subscript(tuple(variables), constant_of(index), tuple(abs(divisor) for divisor in divisors if divisor))
 
 
 def _conjuncts(guard: Expr) -> Iterator[Expr]:

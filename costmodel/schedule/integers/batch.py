@@ -19,7 +19,7 @@ class Vector:
 
     __slots__ = ("_low", "arithmetic", "values")
 
-    def __init__(self, batch: Batch, values: np.ndarray) -> None:
+    def __init__(self, batch: Vectors, values: np.ndarray) -> None:
         self.arithmetic, self.values = batch, values
         self._low: int | None = None
 
@@ -56,13 +56,13 @@ class Vector:
         return self.arithmetic.maximum(self, -self) if self.low < 0 else self
 
 
-class Batch:
+class Vectors:
     """`knobs` is `[schedule, knob]`.
 
     A result that is the same for every schedule becomes an int, and equal vectors are one object. So lowering drops
     the loops, terms and guards that none of these schedules has.
 
-    >>> batch = Batch(np.array([[2, 6], [3, 4]]))
+    >>> batch = Vectors(np.array([[2, 6], [3, 4]]))
     >>> a, b = batch.knob(1), batch.knob(1)
     >>> a * b, (a + b).values.tolist()
     (12, [8.0, 7.0])

@@ -21,7 +21,7 @@ from costmodel.measure.results import Runner
 from costmodel.search.sketching.knobs import NoValidScheduleError
 from costmodel.search.sketching.rules import Rule
 from costmodel.search.sketching.sampling import sample_schedules
-from costmodel.search.tuning.definitions import Definitions
+from costmodel.search.tuning.definitions import Digests
 from costmodel.search.tuning.journal import Journal
 
 
@@ -60,7 +60,7 @@ def _log_name(key: str, kind: str) -> str:
 
 def _log_in(folder: Path, graph: Graph, target: Target) -> Path:
     """A log goes on under the name that it was begun with: that of a former key, or `cuda` for any GPU."""
-    keys = Definitions.of(folder).keys_of(graph)
+    keys = Digests.of(folder).keys_of(graph)
     paths = [
         folder / _log_name(key, kind) for key in keys for kind in (target.kind, *["cuda"] * (target.kind == "rocm"))
     ]

@@ -12,14 +12,14 @@ from costmodel.graph.graph import Graph
 NAME, VERSION = ".definitions", 1
 
 
-class Definitions(msgspec.Struct):
+class Digests(msgspec.Struct):
     """`Graph.digest` by workload key."""
 
     version: int = VERSION
     digests: dict[str, str] = {}
 
     @classmethod
-    def of(cls, folder: Path) -> "Definitions":
+    def of(cls, folder: Path) -> "Digests":
         if not (path := folder / NAME).exists():
             return cls()
         try:

@@ -16,9 +16,9 @@ from costmodel.hardware.target import Target
 from costmodel.measure.results import Measurement
 from costmodel.schedule.sketch import Schedule
 from costmodel.search.tuning.collection import Collected, host_suffix, log_name, machine_folder
-from costmodel.search.tuning.jobs import Job
+from costmodel.search.tuning.jobs import TuningTask
 
-Planner = Callable[[tuple[Hardware, Target] | None], tuple[list[Job], Hardware]]
+Planner = Callable[[tuple[Hardware, Target] | None], tuple[list[TuningTask], Hardware]]
 Fill = Callable[..., Collected]
 
 _ATTEMPTS = 3
@@ -27,7 +27,7 @@ _ATTEMPTS = 3
 
 class _Machine(NamedTuple):
     hardware: Hardware
-    jobs: list[Job]
+    jobs: list[TuningTask]
     folder: Path
 
 
@@ -37,7 +37,7 @@ def collect_on(
     """A task whose machine is lost starts afresh on another. What was measured stays, and is never compared with
     that. `timer` is sent to each node, and has the methods `host`, `begin` and `measure`."""
     with ExitStack() as claims:
-        run = _Run(cluster, planner, timer, root, count, fill, claims)
+        run = _Collection(cluster, planner, timer, root, count, fill, claims)
         try:
             while len(run.results) < len(run.jobs):
                 run.round()
@@ -46,7 +46,7 @@ def collect_on(
     return [run.results[number] for number in range(len(run.jobs))]
 
 
-class _Run:
+class _Collection:
     def __init__(
         self,
         cluster: Cluster,
@@ -94,7 +94,7 @@ class _Run:
         for error in self.errors:
             raise error
 
-    def _begun(self, job: Job) -> dict[Path, int]:
+    def _begun(self, job: TuningTask) -> dict[Path, int]:
         """How many records of a task each of the cluster's folders holds."""
         paths = (folder / log_name(job.graph, job.target) for folder in sorted(self.root.glob("measure_records/*@*")))
         return {path.parent: sum(1 for _ in read_log(path, skip=lambda _: None)) for path in paths if path.is_file()}

@@ -15,19 +15,19 @@ from costmodel.hardware.host import host_hardware, host_target
 from costmodel.hardware.machines import generic_hardware, known_hardware, load_hardware, target_of
 from costmodel.hardware.target import Target, as_target
 
-Source = Graph | Task | PathLike
-Sources = Source | Iterable[Source]
+TaskSource = Graph | Task | PathLike
+TaskSources = TaskSource | Iterable[TaskSource]
 Packing = Literal["none", "timed", "ahead"]
 _PACKINGS = ("none", "timed", "ahead")
 
 
-class Job(NamedTuple):
+class TuningTask(NamedTuple):
     graph: Graph
     target: Target
     weight: float
 
 
-def tasks_listed(sources: Sources) -> list[Source]:
+def tasks_listed(sources: TaskSources) -> list[TaskSource]:
     found = [sources] if isinstance(sources, Graph | Task | str | os.PathLike) else list(sources)
     for each in found:
         if not isinstance(each, Graph | Task | str | os.PathLike):
@@ -36,12 +36,12 @@ def tasks_listed(sources: Sources) -> list[Source]:
 
 
 def plan(
-    sources: Sources,
+    sources: TaskSources,
     hardware: Hardware | PathLike | None,
     target: Target | str | None,
     packing: Packing | None,
     host: tuple[Hardware, Target] | None = None,
-) -> tuple[list[Job], Hardware]:
+) -> tuple[list[TuningTask], Hardware]:
     """Each distinct task with its target. The machine is the `host`, by default this one, unless it is described or
     every task is a GPU's."""
     host = host or (host_hardware(), host_target())
@@ -62,7 +62,7 @@ def plan(
     check_kind(machine, base)
 
     alike = [task for task in tasks if isinstance(task, Graph) or task.target.gpu == base.gpu]
-    jobs: dict[str, Job] = {}
+    jobs: dict[str, TuningTask] = {}
     for task in alike or tasks:
         graph, weight = (task, 1.0) if isinstance(task, Graph) else (task.graph, task.weight)
         layout = 1
@@ -73,5 +73,5 @@ def plan(
         elif isinstance(task, Task) and not task.target.gpu:
             layout = task.target.layout_rewrite
         where = msgspec.structs.replace(base, layout_rewrite=0 if base.gpu else layout)
-        jobs[graph.key] = Job(graph, where, weight + (jobs[graph.key].weight if graph.key in jobs else 0))
+        jobs[graph.key] = TuningTask(graph, where, weight + (jobs[graph.key].weight if graph.key in jobs else 0))
     return list(jobs.values()), machine

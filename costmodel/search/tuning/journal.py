@@ -14,7 +14,7 @@ from costmodel.graph.workloads.keys import canonical
 from costmodel.graph.workloads.labels import task_label
 from costmodel.measure.results import Runner, measurements
 from costmodel.schedule.sketch import Schedule
-from costmodel.search.tuning.definitions import Definitions
+from costmodel.search.tuning.definitions import Digests
 
 
 class Journal:
@@ -32,7 +32,7 @@ class Journal:
         and come back with that definition."""
         keys = list(graph.keys)
         if self.path:
-            known = Definitions.of(self.path.parent)
+            known = Digests.of(self.path.parent)
             if (earlier := known.digests.get(graph.key, graph.digest)) != graph.digest:
                 self._set_aside(self.path, graph.key, earlier)
             logged = {record.key for record in self.records}

@@ -26,7 +26,7 @@ BATCH = 16
 _ELITE = 4
 
 
-class Progress:
+class Trials:
     """One task's trials so far. `weight` is how often its network runs it."""
 
     def __init__(self, space: Space, weight: float) -> None:
@@ -86,7 +86,7 @@ class Progress:
 
 class Tuner:
     def __init__(
-        self, tasks: Sequence[Progress], objective: Objective, method: Method, evaluations: int, seed: int
+        self, tasks: Sequence[Trials], objective: Objective, method: Method, evaluations: int, seed: int
     ) -> None:
         self.tasks, self.objective, self.method, self.evaluations, self.seed = (
             tasks,
@@ -142,12 +142,12 @@ class Tuner:
         if groups:
             self.objective.learn(groups)
 
-    def guess(self, task: Progress) -> Candidate:
+    def guess(self, task: Trials) -> Candidate:
         """What the model likes best."""
         self.learn()
         return self._search(task).best(1)[0]
 
-    def _search(self, task: Progress) -> Pool:
+    def _search(self, task: Trials) -> Pool:
         rng = np.random.default_rng([self.seed, self.tasks.index(task), len(task.records)])
         pool = Pool(task.space, self.objective, self.evaluations, rng)
         pool.add(task.fastest(2 * _ELITE))
@@ -156,7 +156,7 @@ class Tuner:
             raise pool.failure()
         return pool
 
-    def _propose(self, task: Progress, count: int) -> list[Schedule]:
+    def _propose(self, task: Trials, count: int) -> list[Schedule]:
         """Untried schedules: the best found, kept varied, and the best of the fastest ones' near relations."""
         try:
             pool = self._search(task)
@@ -189,5 +189,5 @@ class Tuner:
         return chosen
 
 
-def _work(task: Progress) -> float:
+def _work(task: Trials) -> float:
     return task.weight * task.space.graph.flops

@@ -41,7 +41,7 @@ _SHARPNESS = 2.0
 
 
 @dataclass
-class _Task:
+class _TaskHistory:
     """A time is infinite if the candidate failed. `scale` is the scores' mean and spread when first seen."""
 
     matrices: list[np.ndarray] = field(default_factory=list)
@@ -65,7 +65,7 @@ class _Learner(PyCostModel):
     def __init__(self, model: PathLike | Model | None, learn: bool, vary: bool, seed: int) -> None:
         self.learn, self.vary, self.seed = learn, vary, seed
         self._random = np.random.default_rng(seed)
-        self._tasks: dict[TaskId, _Task] = {}
+        self._tasks: dict[TaskId, _TaskHistory] = {}
         self._start: Model | None = None
         self._model: Model | None = None
         self._stale = False
@@ -120,7 +120,7 @@ class _Learner(PyCostModel):
             task.given.update(zip(new, self._scores(model, task, store_rows(context, list(new.values())))))
         return np.array([task.given[key] for key in keys])
 
-    def _scores(self, model: Model, task: _Task, matrices: list[np.ndarray]) -> np.ndarray:
+    def _scores(self, model: Model, task: _TaskHistory, matrices: list[np.ndarray]) -> np.ndarray:
         data = Dataset.of(FROM_TVM, matrices, [0.0] * len(matrices), [TaskId("", "", "")] * len(matrices))
         scores = member_scores(model, data).mean(1).astype(np.float64)
         known, result = np.flatnonzero(np.isfinite(scores)), np.zeros(len(scores))
@@ -149,9 +149,9 @@ class _Learner(PyCostModel):
         for task in self._tasks.values():
             task.restart()
 
-    def _task(self, context: TuneContext) -> _Task:
+    def _task(self, context: TuneContext) -> _TaskHistory:
         key: Any = context.task_name if context.mod is None else tvm_ffi.structural_hash(context.mod)
-        return self._tasks.setdefault(TaskId(str(key), str(context.target), ""), _Task())
+        return self._tasks.setdefault(TaskId(str(key), str(context.target), ""), _TaskHistory())
 
     def _measured(self) -> Dataset:
         matrices, times, ids = [], [], []

@@ -18,7 +18,7 @@ from costmodel.tvm.building import load_tensor_intrinsics
 from costmodel.tvm.targets import reason
 
 
-class Entry(NamedTuple):
+class DatabaseRecord(NamedTuple):
     """One line of a folder's records. `key` names the workload, in this folder and in any other."""
 
     line: int
@@ -71,7 +71,7 @@ def read_workloads(folder: Path) -> list[tuple[str, tvm.IRModule]]:
 
 def read_entries(
     folder: PathLike, strict: bool = False, skip: Callable[[str], None] = log.warning, line: int | None = None
-) -> Iterator[Entry]:
+) -> Iterator[DatabaseRecord]:
     """The records of a work folder, or the one on a `line`, replayed.
 
     A broken line is described to `skip`, or with `strict` stops this.
@@ -92,11 +92,11 @@ def read_entries(
             skip(f"{path}:{number}: skipped: {fault}")
 
 
-def _entry(number: int, parsed: Any, workloads: list[tuple[str, tvm.IRModule]]) -> Entry:
+def _entry(number: int, parsed: Any, workloads: list[tuple[str, tvm.IRModule]]) -> DatabaseRecord:
     index, (trace, costs, target, _) = parsed
     if not 0 <= index < len(workloads):
         raise ValueError(f"it names workload {index}, and {WORKLOADS} holds {len(workloads)}")
     key, module = workloads[index]
     schedule = tvm.s_tir.Schedule(module, error_render_level="fast")
     Trace.apply_json_to_schedule(trace, schedule)
-    return Entry(number, key, tvm.target.Target(target or "llvm"), schedule, tuple(map(float, costs or ())))
+    return DatabaseRecord(number, key, tvm.target.Target(target or "llvm"), schedule, tuple(map(float, costs or ())))

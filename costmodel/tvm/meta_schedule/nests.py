@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
-from costmodel.features.tir import Access, Kind, Store
+from costmodel.features.tir import BufferAccess, BufferStore, Kind
 
 _KINDS: dict[int, Kind] = {
     tirx.ForKind.SERIAL: "serial",
@@ -37,12 +37,12 @@ class _Leaf(NamedTuple):
     blocks: tuple[s_tir.SBlockRealize, ...]
 
 
-def read_stores(module: tvm.IRModule) -> list[Store]:
+def read_stores(module: tvm.IRModule) -> list[BufferStore]:
     """A store for each written buffer, in the order of TVM's own features.
 
     Like those, it leaves out stores of a constant and the packing of weights, and takes a buffer's last store.
     """
-    stores: dict[tirx.Var, Store] = {}
+    stores: dict[tirx.Var, BufferStore] = {}
     for function in module.functions.values():
         if not isinstance(function, tirx.PrimFunc):
             continue
@@ -73,7 +73,7 @@ def _children(node: Any) -> list[Any]:
     return [node.body] if isinstance(node, tirx.AttrStmt | tirx.While) else []
 
 
-def _stores(leaf: _Leaf) -> Iterator[tuple[Any, Store]]:
+def _stores(leaf: _Leaf) -> Iterator[tuple[Any, BufferStore]]:
     loops = [(loop, extent) for loop in leaf.loops if (extent := _size(loop.extent)) > 1]
     extents, kinds = [extent for _, extent in loops], [_KINDS[loop.kind] for loop, _ in loops]
     points = _Points({loop.loop_var: extent for loop, extent in loops})
@@ -86,7 +86,10 @@ def _stores(leaf: _Leaf) -> Iterator[tuple[Any, Store]]:
     temporary = {buffer for each in leaf.blocks for buffer in each.block.alloc_buffers}
     for buffer, region in written.items():
         size = math.prod(map(_size, buffer.shape))
-        yield buffer, Store(extents, kinds, points.access(region), reads, size, unroll, guarded, buffer in temporary)
+        yield (
+            buffer,
+            BufferStore(extents, kinds, points.access(region), reads, size, unroll, guarded, buffer in temporary),
+        )
 
 
 class _Points:
@@ -114,7 +117,7 @@ class _Points:
             return self.value(node.value)
         return self.values.get(node, 0) if isinstance(node, tirx.Var) else 0
 
-    def access(self, region: Any) -> Access:
+    def access(self, region: Any) -> BufferAccess:
         depth, buffer = self.depth, region.source
         shape = np.array([*map(_size, buffer.shape)] or [1])
         indices, widths = np.zeros((2 * depth + 1, len(shape)), np.int64), np.ones(len(shape))
@@ -124,7 +127,7 @@ class _Points:
         pitch = np.append(np.cumprod(shape[:0:-1])[::-1], 1)
         moves = steps.any(1) | (reach[:-1] != reach[1:]).any(1)
         spans = np.minimum(np.abs(reach) + widths, shape)
-        return Access(steps @ pitch, spans, moves, max(tvm.DataType(str(buffer.dtype)).itemsize, 1))
+        return BufferAccess(steps @ pitch, spans, moves, max(tvm.DataType(str(buffer.dtype)).itemsize, 1))
 
 
 def _size(node: Any) -> int:
