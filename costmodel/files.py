@@ -11,12 +11,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from costmodel.errors import CostModelError
+from costmodel.errors import CostModelError, require
 
 PathLike = str | os.PathLike[str]
 
 DATASET = "costmodel-dataset.json"
 """The file that marks a folder as a data set."""
+
+TUNING_LOG = "records.json"
 
 _SIGNATURES = {
     "model": rb'\A.{8}\{.*"__metadata__":\{"costmodel":',
@@ -108,6 +110,15 @@ def check_output(path: PathLike, kind: Literal["model", "features", "plot"], inp
             f"{path}: this is not a {kind} file that costmodel wrote, so it is left alone. Choose another path, or "
             "remove it."
         )
+
+
+def plot_format(path: PathLike) -> str:
+    """The format that a name asks for. Fails before any work if the plot could not be made."""
+    kind = Path(path).suffix[1:].lower() or "png"
+    if kind not in require("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes():
+        raise CostModelError(f"{path}: cannot draw that kind of file. End its name in .png, .svg or .pdf.")
+    check_output(path, "plot")
+    return kind
 
 
 def check_own(path: PathLike, start: str) -> None:

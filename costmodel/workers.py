@@ -3,12 +3,13 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
+
+import loky
 
 from costmodel.errors import CostModelError
 
@@ -23,16 +24,11 @@ Pending = Callable[[], R]
 
 
 class LocalPool:
-    """Worker processes that leave Ctrl-C to their parent, and end when it does."""
+    """Freshly started worker processes, which leave Ctrl-C to their parent, and end when it does."""
 
     def __init__(self, size: int) -> None:
-        import loky
-
-        # Forked workers start at once, but a process that has loaded JAX or runs threads cannot safely fork.
-        forks = sys.platform == "linux" and "jax" not in sys.modules and threading.active_count() == 1
-        context = multiprocessing.get_context("fork") if forks else None
-        self.size, self._broken = size, loky.BrokenProcessPool
-        self._pool = loky.ProcessPoolExecutor(size, context=context, initializer=_follow, initargs=(os.getpid(),))
+        self.size = size
+        self._pool = loky.ProcessPoolExecutor(size, initializer=_follow, initargs=(os.getpid(),))
 
     def start(self, function: Callable[..., R], *arguments: Any) -> Pending[R]:
         future = self._guarded(self._pool.submit, function, *arguments)
@@ -44,7 +40,7 @@ class LocalPool:
     def _guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return function(*arguments)
-        except self._broken as error:
+        except loky.BrokenProcessPool as error:
             raise CostModelError(
                 "A worker process was killed, most likely for lack of memory. Free some, and run the command again."
             ) from error

@@ -1,7 +1,7 @@
 """Features and GPU-limit margins of sketches, as functions of their knobs."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from costmodel.features import on_chip
 from costmodel.features.core.batching import (
     HardwareLike,
     Sketches,
+    hardware_of,
     in_chunks,
     machine_for,
     machine_of,
@@ -25,13 +25,21 @@ from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Features, Machine
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.target import Target
-from costmodel.lowering.tabulation.tables import covering
-from costmodel.lowering.tabulation.tabulate import FamilyTables, ScheduleTables, SketchTables, all_lowered, tables_of
+from costmodel.lowering.tabulation.tabulate import (
+    FamilyTables,
+    Given,
+    ScheduleTables,
+    SketchTables,
+    all_lowered,
+)
 from costmodel.schedule.family import Placed, families_of
-from costmodel.schedule.sketch import Schedule
+from costmodel.schedule.sketch import Schedule, Structure
 
 Rows = tuple[Float[Array, "N S column"], Bool[Array, "N S"], Bool[Array, " N"]]
 """Features, zero in padding; which stores are real; which schedules are within the target's limits."""
+
+OfSketch = tuple[Any, Structure, np.ndarray]
+"""The positions of some schedules, their sketch, and their knobs."""
 
 
 def _rows(
@@ -41,8 +49,8 @@ def _rows(
     knobs: Float[Array, "knob N"] | None = None,
 ) -> Rows:
     nests = Nests.of(tables, knobs)
-    columns = jnp.where(nests.mask, features.extract(nests, machine), 0.0)
-    return columns.T, jnp.broadcast_to(nests.mask, columns.shape[1:]).T, nests.valid
+    columns, mask = features.extract(nests, machine)
+    return jnp.where(mask, columns, 0.0).T, mask.T, nests.valid
 
 
 rows = jax.jit(_rows, static_argnums=0)
@@ -50,10 +58,12 @@ rows_from_host = quickly_compiled(_rows)
 
 
 def rows_of_families(
-    features: Features, buckets: Buckets, machine: Machine, parts: Sequence[FamilyTables]
+    features: Features, buckets: Buckets, machine: Machine, parts: Sequence[FamilyTables], given: Given
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`Rows` on the host, with each schedule's stores in the order of its program."""
-    values, mask, valid = over_families(partial(rows_from_host, features, machine), parts, buckets.holding(parts))
+    values, mask, valid = over_families(
+        partial(rows_from_host, features, machine), parts, buckets.holding(parts), given
+    )
     order = store_order(parts, max(part.bucket.stores for part in parts))
     values, moved = values[:, : order.shape[1]], np.flatnonzero((order != np.arange(order.shape[1])).any(1))
     if len(moved):
@@ -62,10 +72,32 @@ def rows_of_families(
     return values, mask[:, : order.shape[1]], valid
 
 
+def by_sketch(schedules: Sequence[Schedule]) -> Iterator[OfSketch]:
+    groups: dict[Structure, list[int]] = {}
+    for position, schedule in enumerate(schedules):
+        groups.setdefault(schedule.sketch.structure, []).append(position)
+    yield from ((at, structure, np.array([schedules[n].knobs for n in at])) for structure, at in groups.items())
+
+
+def given_rows(features: Features, sketches: Sequence[OfSketch], hardware: Hardware, positions: np.ndarray) -> Given:
+    """The rows at these positions, of the sets that are computed from sketches."""
+    wanted, given = set(positions.tolist()) if sketches else (), {}
+    for name, function in features.of_sketch.items():
+        found: dict[int, np.ndarray] = {}
+        for at, structure, knobs in (each for each in sketches if any(n in wanted for n in each[0])):
+            found |= zip(at, in_chunks(_applied, function(structure, hardware), knobs, 32))
+        given[name] = np.stack([found[position] for position in positions.tolist()])
+    return given
+
+
+_applied = jax.jit(operator.call)
+
+
 def by_target(
-    function: Callable[[Machine, list[FamilyTables]], Any],
+    function: Callable[[Machine, list[FamilyTables], Given], Any],
     features: Features,
     families: Iterable[Placed],
+    sketches: Iterable[OfSketch],
     hardware: HardwareLike,
     fallback: Hardware | None = None,
 ) -> Any:
@@ -73,11 +105,13 @@ def by_target(
     groups: dict[Target, list[Placed]] = {}
     for placed in families:
         groups.setdefault(placed.family.structure.target, []).append(placed)
-    positions, results = [], []
+    positions, results, sketches = [], [], list(sketches if features.of_sketch else ())
     for target, group in groups.items():
         machine, (at, parts) = machine_of(hardware, target, fallback), all_lowered(group, "analytic" in features.sets)
         positions.append(at)
-        results.append(function(machine, parts))
+        results.append(
+            function(machine, parts, given_rows(features, sketches, hardware_of(hardware, target, fallback), at))
+        )
 
     def joined(*arrays: np.ndarray) -> np.ndarray:
         rest = map(max, zip(*(array.shape[1:] for array in arrays)))
@@ -99,16 +133,8 @@ def of_schedules(
     features: Features, schedules: Sequence[Schedule], hardware: HardwareLike, fallback: Hardware | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`Rows` on the host, for schedules of any structures and tasks."""
-    if on_chip.KEY not in features.sets:
-        function = partial(rows_of_families, features, _buckets(features))
-        return by_target(function, features, families_of(schedules), hardware, fallback)
-    bucket, parts = covering(tables_of(schedule.sketch).bucket for schedule in schedules), []
-    for sketch, group in itertools.groupby(schedules, lambda schedule: schedule.sketch):
-        kernel = partial(rows_from_host, features, machine_for(features, sketch, hardware, fallback))
-        parts.append(
-            in_chunks(kernel, tables_of(sketch).padded(bucket), np.array([schedule.knobs for schedule in group]))
-        )
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    function = partial(rows_of_families, features, _buckets(features))
+    return by_target(function, features, families_of(schedules), by_sketch(schedules), hardware, fallback)
 
 
 def extract_features(

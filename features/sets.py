@@ -5,13 +5,17 @@ from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 import msgspec
-from jaxtyping import Array, Float
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
 
 from costmodel.config import Config
 from costmodel.errors import CostModelError, suggestion
 from costmodel.features import ansor, loop_block, on_chip, tir
 from costmodel.features.analytic import columns as analytic
 from costmodel.features.core.nests import Nests
+from costmodel.hardware.description import Hardware
+from costmodel.npu.sketches import FEATURE_NAMES
+from costmodel.schedule.sketch import Structure
 
 Machine = Mapping[str, Any]
 """`Hardware.parameters()`: numbers that a gradient can reach."""
@@ -47,19 +51,30 @@ class Features(Config, frozen=True, kw_only=True):
     @property
     def needs_tvm(self) -> bool:
         """True if these columns describe MetaSchedule's candidates, and not sketches."""
-        return any(SETS[name].extract is None for name in self.sets)
+        return any(not (SETS[name].extract or SETS[name].of_sketch) for name in self.sets)
 
-    def extract(self, nests: Nests, machine: Machine) -> Float[Array, "column S N"]:
-        """Rows of padding hold finite numbers that mean nothing."""
-        parts = []
+    @property
+    def of_sketch(self) -> dict[str, Callable[[Structure, Hardware], Partial]]:
+        """The sets that are computed from a sketch, and not from its tables."""
+        return {name: function for name in self.sets if (function := SETS[name].of_sketch)}
+
+    def extract(self, nests: Nests, machine: Machine) -> tuple[Float[Array, "column S N"], Bool[Array, "S N"]]:
+        """The columns, and which rows are real. Padding holds finite numbers that mean nothing."""
+        parts, mask = [], jnp.broadcast_to(nests.mask, nests.extent.shape[1:])
         for name in self.sets:
-            if (extract := SETS[name].extract) is None:
+            if name in self.of_sketch:
+                if not nests.given and name not in machine:
+                    raise CostModelError(f"The `{name}` features take one sketch at a time. Score each sketch apart.")
+                rows = nests.given[name] if nests.given else machine[name](nests.knobs)
+                parts.append(jnp.broadcast_to(rows.T, (rows.shape[2], *mask.shape)))
+            elif extract := SETS[name].extract:
+                parts.append(extract(nests, machine, self))
+            else:
                 raise CostModelError(
                     f"The feature set {name!r} is read off TVM's own modules, so it is only available for "
                     "MetaSchedule's candidates and work folders. Use a model or a set made for Ansor logs."
                 )
-            parts.append(extract(nests, machine, self))
-        return jnp.concatenate(parts)
+        return jnp.concatenate(parts), mask
 
 
 class FeatureSet(NamedTuple):
@@ -69,6 +84,7 @@ class FeatureSet(NamedTuple):
     names: Callable[[Features], Sequence[str]]
     extract: Callable[[Nests, Machine, Features], Array] | None
     needs_hardware: bool = False
+    of_sketch: Callable[[Structure, Hardware], Partial] | None = None
 
 
 SETS = {
@@ -81,7 +97,7 @@ SETS = {
     "analytic": FeatureSet(
         1, lambda _: analytic.NAMES, lambda nests, machine, _: analytic.extract(nests, machine), True
     ),
-    "on_chip": FeatureSet(1, lambda _: on_chip.NAMES, lambda nests, machine, _: on_chip.extract(nests, machine), True),
+    "on_chip": FeatureSet(1, lambda _: FEATURE_NAMES, None, True, on_chip.of_sketch),
     "metaschedule": FeatureSet(1, lambda _: [str(column) for column in range(164)], None),
     "tir": FeatureSet(1, lambda _: tir.NAMES, None),
 }

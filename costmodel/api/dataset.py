@@ -1,21 +1,23 @@
 """`costmodel dataset`."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from costmodel import files
-from costmodel.datasets.disk.updating import stored_features, updated_features
+from costmodel.api.work_folders import read_work_folder
+from costmodel.datasets.disk.store import DatasetFolder
+from costmodel.datasets.disk.updating import Update, stored_features, updated_features
+from costmodel.datasets.logs.featurizing import Featurizer
 from costmodel.datasets.logs.paths import Paths, find_logs, is_dataset, is_work_folder, listed
-from costmodel.datasets.logs.sources import LogReader
+from costmodel.datasets.logs.problems import reported
+from costmodel.datasets.logs.sources import featurized
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 from costmodel.formats.catalog import Definitions
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import load_hardware
-
-if TYPE_CHECKING:
-    pass
 
 
 def build_dataset(
@@ -39,13 +41,10 @@ def build_dataset(
     feature sets, unless `sets` names others; a new one has `analytic`. Returns its `sets`, `logs`, `records` and
     `bytes`, and how many logs this call `featurised` and `removed`.
     """
-    from costmodel.datasets.disk.store import DatasetFolder
-    from costmodel.datasets.disk.updating import Update
-    from costmodel.datasets.logs.problems import reported
-
     store = DatasetFolder(folder := Path(output))
     exists = (folder / files.DATASET).exists()
-    named = find_logs(logs, lists) if listed(logs) or listed(lists) or prune or not exists else []
+    logs, lists = listed(logs), listed(lists)
+    named = find_logs(logs, lists) if logs or lists or prune or not exists else []
     for path in filter(is_dataset, named):
         raise CostModelError(f"{Path(path).parent}: this is a data set, and not a log. Name it with -o, to update it.")
     if not exists and folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
@@ -58,8 +57,9 @@ def build_dataset(
             earlier, sets, any(map(is_work_folder, named)), buffers=buffers, cache_line=cache_line
         )
         update = Update(store, named, features, machine, definitions.catalog(), prune)
-        reader = LogReader(list(update.due), definitions, features.needs_hardware, strict, ray)
-        update.run(reported(reader.featurized(features, lambda path: update.due[path].origin), strict, update.sound))
+        featurizer, read = Featurizer(features, definitions), partial(read_work_folder, strict=strict)
+        chunks = featurized(list(update.due), featurizer, lambda path: update.due[path].origin, read, ray)
+        update.run(reported(chunks, strict, update.sound))
         shards = [shard for entry in update.entries.values() for shard in entry.shards]
         return {
             "sets": list(features.sets),

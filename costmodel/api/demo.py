@@ -13,6 +13,7 @@ from costmodel.files import PathLike
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import read_log
 from costmodel.graph.workloads.labels import operation_of
+from costmodel.model.model import load_model
 
 _DATA = Path(__file__).parent.parent / "assets" / "demo"
 
@@ -53,8 +54,6 @@ def unpack_demo(folder: PathLike) -> Path:
 
 def _is_demos(model: Path, tasks: Path) -> bool:
     """Whether a model was trained by the demo's recipe on all of the demo's records."""
-    from costmodel.model.model import load_model
-
     info = load_model(model).info
     records = sum(record.time > 0 for record in read_log(tasks.parent / "train" / "train.json"))
     return info.get("recipe", {}).get("name") == "fast" and info.get("records") == records

@@ -2,31 +2,29 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
+from costmodel.api.work_folders import read_work_folder
+from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.logs.paths import Paths, listed
+from costmodel.datasets.logs.problems import report_unusable
 from costmodel.datasets.logs.sources import Logs, Reading, Sources
 from costmodel.errors import log
 from costmodel.files import PathLike
 from costmodel.formats.tasks import read_tasks
+from costmodel.model.model import Model, load_model
 from costmodel.model.provenance import kind_of, task_digest
+from costmodel.training import metrics
 from costmodel.training.evaluation import judge_network
-
-if TYPE_CHECKING:
-    from costmodel.datasets.dataset import Dataset
-    from costmodel.model.model import Model
+from costmodel.training.metrics import member_scores
 
 _ROWS = 8192
 
 
-def _scored(model: "PathLike | Model", sources: Sources) -> tuple["Model", "Dataset", np.ndarray]:
+def _scored(model: PathLike | Model, sources: Sources) -> tuple[Model, Dataset, np.ndarray]:
     """The model; the records, without their features; and each member's scores."""
-    from costmodel.datasets.dataset import Dataset
-    from costmodel.model.model import load_model
-    from costmodel.training.metrics import member_scores
-
     loaded, parts, scores = load_model(model), [], []
     for data in sources.stream(loaded.features):
         for kind in {kind_of(task.target) for task in data.tasks}:
@@ -36,7 +34,7 @@ def _scored(model: "PathLike | Model", sources: Sources) -> tuple["Model", "Data
     return loaded, Dataset.join(parts), np.concatenate(scores)
 
 
-def rank(model: "PathLike | Model", logs: Logs = None, **reading: Unpack[Reading]) -> list[dict[str, Any]]:
+def rank(model: PathLike | Model, logs: Logs = None, **reading: Unpack[Reading]) -> list[dict[str, Any]]:
     """A dict for each record, in input order: `file`, `line`, `task` (its workload key), `score` and `rank`.
 
     A higher score is faster, and rank 1 is the best of its task. An invalid schedule has the score None and ranks last.
@@ -45,9 +43,9 @@ def rank(model: "PathLike | Model", logs: Logs = None, **reading: Unpack[Reading
     return list(ranked(model, logs, **reading))
 
 
-def ranked(model: "PathLike | Model", logs: Logs = None, **reading: Unpack[Reading]) -> Iterator[dict[str, Any]]:
+def ranked(model: PathLike | Model, logs: Logs = None, **reading: Unpack[Reading]) -> Iterator[dict[str, Any]]:
     """`rank`'s rows, a few at a time."""
-    _, data, members = _scored(model, Sources(logs, **reading))
+    _, data, members = _scored(model, Sources(logs, read_work_folder, **reading))
     scores, places, spread = members.mean(1), np.zeros(len(data), int), np.zeros(len(data), np.float32)
     for _, own in data.by_task():
         places[own[np.argsort(-scores[own], kind="stable")]] = np.arange(1, len(own) + 1)
@@ -72,7 +70,7 @@ def _numbers(values: np.ndarray) -> list[float | None]:
 
 
 def evaluate(
-    model: "PathLike | Model", logs: Logs = None, *, network: Paths = None, **reading: Unpack[Reading]
+    model: PathLike | Model, logs: Logs = None, *, network: Paths = None, **reading: Unpack[Reading]
 ) -> dict[str, Any]:
     """Judge a model's ranking against measured times: means over tasks, `by_task`, and the `skipped` tasks.
 
@@ -81,10 +79,7 @@ def evaluate(
     """
     networks = {str(path): read_tasks(path) for path in listed(network)}
     reading["tasks"] = [*listed(reading.get("tasks")), *networks]
-    loaded, data, members = _scored(model, Sources(logs, **reading))
-    from costmodel.datasets.logs.problems import report_unusable
-    from costmodel.training import metrics
-
+    loaded, data, members = _scored(model, Sources(logs, read_work_folder, **reading))
     report_unusable(data)
     result = metrics.summarise(data, members.mean(1))
     if result["skipped"]:

@@ -4,11 +4,14 @@ import math
 from pathlib import Path
 from typing import Any, Unpack
 
+from costmodel.api.work_folders import describe_record
+from costmodel.datasets.logs.featurizing import featurize_schedules
 from costmodel.datasets.logs.paths import Paths, find_logs, is_dataset, is_work_folder, listed
 from costmodel.datasets.logs.records import record_at, schedule_of
 from costmodel.datasets.logs.sources import Reading
 from costmodel.datasets.summaries import describe_task, summarise_logs
 from costmodel.errors import CostModelError
+from costmodel.features.extract import features_named
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.tasks import read_tasks
 from costmodel.hardware.origin import Origin
@@ -32,16 +35,11 @@ def describe(
     if len(logs) != 1:
         raise CostModelError(f"--line picks a record of one log, and {len(logs)} were given. Name one log file.")
     if is_work_folder(logs[0]):
-        from costmodel.tvm.meta_schedule.datasets import describe_record
-
         return [describe_record(Path(logs[0]).parent, line)]
     return [_one(logs[0], line, sets, reading)]
 
 
 def _one(log: str, line: int, sets: Any, reading: Reading) -> dict[str, Any]:
-    from costmodel.datasets.logs.featurizing import featurize_schedules
-    from costmodel.features.extract import features_named
-
     record, features = record_at(log, line), features_named(sets)
     schedule = schedule_of(log, record, Catalog(listed(reading.get("tasks")), listed(reading.get("workloads"))))
     hardware = Origin.of(log, reading.get("hardware")).machine(record.target)

@@ -29,8 +29,6 @@ from costmodel.search.tuning.results import OPENINGS, Tuning, all_failed, kernel
 from costmodel.search.tuning.tuner import BATCH, Trials, Tuner
 from costmodel.workers import share_gpu
 
-LOG = "records.json"
-
 
 def tune(
     tasks: TaskSources,
@@ -73,7 +71,7 @@ def tune(
                 files.check_own(place / file.format(name), start_of)
         if folder:
             stack.enter_context(files.claimed(folder))
-        journal = Journal(folder and folder / LOG)
+        journal = Journal(folder and folder / files.TUNING_LOG)
         progress = [Trials(Space(job.graph, job.target, [optional_packing, *rules]), job.weight) for job in jobs]
         for task in progress:
             task.resume(journal.records_of(task.space.graph))

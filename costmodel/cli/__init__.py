@@ -1,6 +1,6 @@
 """The command line. Each command is a module that parses, calls `costmodel.api` and prints.
 
-Commands import the API inside their function, so that `--help` does not import JAX.
+The API loads only when a command runs, so that `--help` does not import JAX.
 """
 
 import atexit

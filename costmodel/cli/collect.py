@@ -5,9 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
+import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, table
 from costmodel.cli.common.tasks import Packing, RunnerName, TargetText, What, read_sources
+from costmodel.datasets.labels import labeller
 
 
 def command(
@@ -24,12 +26,9 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Sample and measure schedules of some tasks, into FOLDER/measure_records/MACHINE/."""
-    from costmodel.api.collect import collect
-    from costmodel.datasets.labels import labeller
-
     settings: dict[str, Any] = {"hardware": hardware, "target": target, "packing": packing, "runner": runner}
     sources = read_sources(what, workloads)
-    results, label = collect(sources, output, count, seed=seed, ray=ray, **settings), labeller(sources)
+    results, label = costmodel.collect(sources, output, count, seed=seed, ray=ray, **settings), labeller(sources)
     if json:
         for result in results:
             emit(result._asdict() | {"log": str(result.log)})

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say
 
@@ -28,9 +29,7 @@ def command(
 ) -> None:
     """Featurise logs once, into a data set that train, rank and eval stream from."""
     arguments = {name: value for name, value in locals().items() if name != "json"}
-    from costmodel.api.dataset import build_dataset
-
-    found = build_dataset(**arguments)
+    found = costmodel.build_dataset(**arguments)
     if json:
         emit(found)
     else:

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
 
@@ -15,9 +16,7 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Train on bundled measurements, rank unseen tasks, and show how good the picks were."""
-    from costmodel.api.demo import demo
-
-    result = demo(folder, seed)
+    result = costmodel.demo(folder, seed)
     if json:
         return emit(result)
     rows = [

@@ -4,8 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
+import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
+from costmodel.datasets.labels import labeller
 
 _COLUMNS = ("records", "pairwise", "top1", "top5", "kendall_tau", "recall@5")
 
@@ -25,10 +27,7 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Judge a model's ranking against measured times."""
-    from costmodel.api.rank import evaluate
-    from costmodel.datasets.labels import labeller
-
-    result = evaluate(model, logs, network=network, **options.reading(locals()))
+    result = costmodel.evaluate(model, logs, network=network, **options.reading(locals()))
     emit(result) if json else show(result, labeller([*(tasks or ()), *(network or ())]))
 
 

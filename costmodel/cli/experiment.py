@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
 
@@ -27,10 +28,9 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Compare recipes over data sets and seeds. Run it again to resume."""
-    from costmodel.api.experiment import experiment
     from costmodel.training.experiments.results import spelled
 
-    found = experiment(
+    found = costmodel.experiment(
         config, output, data=data, only=only, cache=cache, workloads=workloads, processes=processes, ray=ray
     )
     if json:

@@ -24,7 +24,9 @@ def command(
     """Write every record's per-store features."""
     from costmodel.api.features import write_features
 
-    arrays = write_features(logs, output, sets or "ansor", buffers or 5, cache_line, **options.reading(locals()))
+    arrays = write_features(
+        logs, output, sets or "ansor", {"buffers": buffers or 5, "cache_line": cache_line}, **options.reading(locals())
+    )
     (records, stores), columns = arrays["mask"].shape, len(arrays["names"])
     invalid = int((~arrays["mask"].any(1)).sum())
     log.info(f"Wrote {output}: {records} records ({invalid} invalid), up to {stores} stores, {columns} columns.")

@@ -4,6 +4,7 @@ import typer
 
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
+from costmodel.datasets.labels import labeller
 
 
 def command(
@@ -20,7 +21,6 @@ def command(
 ) -> None:
     """Score and rank schedules, without reading their measured times."""
     from costmodel.api.rank import ranked
-    from costmodel.datasets.labels import labeller
 
     rows = ranked(model, logs, **options.reading(locals()))
     if json:

@@ -4,8 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
+import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
+from costmodel.datasets.labels import labeller
 
 _FLAGS = ("simple_access", "strictly_inlineable", "needs_multi_level_tiling", "output")
 
@@ -33,10 +35,7 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Show a task file's graphs, a log's tasks, or one record's loop nest and features."""
-    from costmodel.api.show import describe
-    from costmodel.datasets.labels import labeller
-
-    items = describe(paths, line, sets or "ansor", **options.reading(locals()))
+    items = costmodel.describe(paths, line, sets or "ansor", **options.reading(locals()))
     label = labeller([*(tasks or ()), *(path for path in paths or () if path.suffix.lower() in (".pkl", ".pickle"))])
     for item in items:
         if json:

@@ -6,9 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
 from costmodel.errors import CostModelError
+from costmodel.graph.workloads.registry import load_workloads
 
 
 def command(
@@ -32,9 +34,6 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Analyse the tilings of a kernel for an accelerator with explicit on-chip memory."""
-    from costmodel.api.tiling import analyze_tiling
-    from costmodel.graph.workloads.registry import load_workloads
-
     tiles = _tiles(tile) if tile else None
     for path in workloads or []:
         load_workloads(path)
@@ -42,7 +41,7 @@ def command(
     if is_file and arguments:
         raise CostModelError(f"{source} is a file, which takes no {arguments[0]!r}. Write tiles as --tile i=8,j=16.")
     kernel = source if is_file else options.operator(source, arguments)
-    report = analyze_tiling(
+    report = costmodel.analyze_tiling(
         kernel,
         chip,
         accesses=accesses,

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
+import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say
 
@@ -29,15 +30,13 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Train a model on measured records. Run it again to resume."""
-    from costmodel.api.train import train
-
     leads = True
     if coordinator or processes or process_id is not None:
         from costmodel.training.devices import join
 
         leads = join(coordinator or "", processes, process_id)
     settings: dict[str, Any] = {"config": config, "seed": seed, "init": init, "checkpoint_seconds": checkpoint_seconds}
-    info = train(logs, output=output, **settings, **options.reading(locals())).info
+    info = costmodel.train(logs, output=output, **settings, **options.reading(locals())).info
     if not leads:
         return
     figures = [

@@ -1,20 +1,19 @@
 """`costmodel tune`: find a fast, verified kernel."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import costmodel
 from costmodel import files
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
 from costmodel.cli.common.tasks import Packing, RunnerName, TargetText, What, read_sources
 from costmodel.errors import CostModelError, log
-
-_LESS_OPTIMISING = "xla_cpu_disable_slp_vectorizer,xla_cpu_disable_loop_unrolling,xla_cpu_optimize_for_size"
-"""These cut a third from the search's compilation, but XLA takes them only from the environment."""
+from costmodel.features.core.flags import optimise_less
+from costmodel.graph.workloads.labels import task_label
 
 
 def command(
@@ -37,24 +36,21 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Tune an operator, as in: costmodel tune matmul n=512 m=512 k=512 -o out. Or tune a network's task file."""
-    if "jax" not in sys.modules:
-        os.environ.setdefault("XLA_FLAGS", f"--xla_backend_extra_options={_LESS_OPTIMISING}")
+    optimise_less()
     sources = read_sources(what, workloads)
     if save_model:
         files.check_output(save_model, "model", [model] if model else [])
     log.info("Loading the model...")
-    from costmodel.api.tune import LOG, tune
-    from costmodel.graph.workloads.labels import task_label
-    from costmodel.search.tuning.results import plot_format
-
     if plot:
-        plot_format(plot)
-    named = [os.path.abspath(path) for path in (save_model, plot, output and output / LOG) if path]
+        files.plot_format(plot)
+    named = [os.path.abspath(path) for path in (save_model, plot, output and output / files.TUNING_LOG) if path]
     if len(set(named)) < len(named):
         raise CostModelError("The log, --save-model and --plot need a file each. Choose different paths.")
     given: dict[str, Any] = {"model": model, "method": search, "evaluations": evaluations, "packing": packing}
     settings = {name: value for name, value in given.items() if value is not None}
-    result = tune(sources, trials, output, hardware=hardware, target=target, runner=runner, seed=seed, **settings)
+    result = costmodel.tune(
+        sources, trials, output, hardware=hardware, target=target, runner=runner, seed=seed, **settings
+    )
     rows = [(t.name, t.schedule.sketch.graph.key, t.weight, len(t.records), t.best_ms) for t in result.tasks]
     if json:
         tasks = [dict(zip(("name", "key", "weight", "trials", "best_ms"), row)) for row in rows]

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from costmodel.explanation.breakdown import run_once
 from costmodel.features.core.batching import in_chunks
+from costmodel.features.core.compiling import jitted
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.tabulation.tabulate import tables_of
 from costmodel.model.model import Model
@@ -26,7 +26,6 @@ Move = dict[int, int]
 _LEAST_GAIN = 0.005
 
 
-@run_once
 def _with_slopes(kernel: Any, tables: Any, knobs: Any) -> Any:
     def total(knobs: Any) -> Any:
         scored = kernel(tables, knobs)
@@ -42,7 +41,7 @@ def advise(model: Model, schedule: Schedule, hardware: Hardware, moves: list[Mov
     sketch, now = schedule.sketch, schedule.knobs
     rows = np.array([[move.get(n, value) for n, value in enumerate(now)] for move in ({}, *moves)], np.float32)
     scores, valid, gradients = in_chunks(
-        partial(_with_slopes, model.kernel(sketch, hardware)), tables_of(sketch), rows, 32
+        partial(jitted(_with_slopes, 0), model.kernel(sketch, hardware)), tables_of(sketch), rows, 32
     )
     slopes = [float(slope) * value * math.log(2) for slope, value in zip(gradients[0], now)]
     loops = _loops(schedule)

@@ -11,6 +11,7 @@ import numpy as np
 from costmodel.features import extract
 from costmodel.features.analytic.columns import PER
 from costmodel.features.core.batching import in_chunks, machine_of
+from costmodel.features.core.compiling import jitted
 from costmodel.features.sets import Features
 from costmodel.graph.expressions.dtypes import bytes_of
 from costmodel.hardware.description import Hardware
@@ -21,11 +22,6 @@ from costmodel.model.architecture import Architecture
 from costmodel.model.design import Design
 from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule
-
-run_once = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-"""`jit` for code that sees only a few schedules: optimising it would take far longer than running it."""
-
-_rows = run_once(extract.rows, static_argnums=0)
 
 
 def unfitted() -> Model:
@@ -56,12 +52,14 @@ def breakdown(model: Model, schedule: Schedule, hardware: Hardware) -> dict[str,
     """
     machine = machine_of(hardware, schedule.sketch.target)
     values, mask, _ = in_chunks(
-        partial(_rows, model.features, machine),
+        partial(jitted(extract.rows, 0, (0,)), model.features, machine),
         tables_of(schedule.sketch),
         np.array([schedule.knobs], np.float32),
     )
     rows = values[0][mask[0]]
-    members = 1e3 * np.asarray(_seconds(model.design, model.weights, values[0]), np.float64)[:, mask[0]]
+    members = (
+        1e3 * np.asarray(jitted(_seconds, 0, (0,))(model.design, model.weights, values[0]), np.float64)[:, mask[0]]
+    )
     totals = np.maximum(members.sum((1, 2), keepdims=True), 1e-12)
     times = (members / totals).mean(0) * np.exp(np.log(totals).mean())
     causes = [cause for cause in CAUSES if (cause, hardware.kind) != ("l3", "gpu")]
@@ -91,7 +89,6 @@ def breakdown(model: Model, schedule: Schedule, hardware: Hardware) -> dict[str,
     }
 
 
-@partial(run_once, static_argnums=0)
 def _seconds(design: Design, weights: dict[str, Any], rows: Any) -> Any:
     """`[member, store, kind of work]`."""
     return jax.vmap(lambda own: jax.vmap(design.member(own).seconds)(rows))(weights)

@@ -1,12 +1,11 @@
 """The roofline, beside each store's time by cause."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from costmodel import files
-from costmodel.errors import CostModelError, printable, require
+from costmodel.errors import printable, require
 
 _COLOURS = {
     "compute": "#4477aa", "l1": "#ccbb44", "l2": "#ee9944", "l3": "#ee6677", "memory": "#aa3377", "overhead": "#bbbbbb",
@@ -14,17 +13,8 @@ _COLOURS = {
 _MARKS = ("#222222", "#228833")
 
 
-def check_plot(path: files.PathLike) -> str:
-    """The format that the name asks for. Fails before any work if the plot could not be made."""
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise CostModelError(f"{path}: a plot's name must end in .png, .svg or .pdf. Rename it.")
-    files.check_output(path, "plot")
-    require("matplotlib.figure", "plot")
-    return Path(path).suffix.lower()[1:]
-
-
 def plot_explanation(explained: dict[str, Any], path: files.PathLike) -> None:
-    kind, schedules = check_plot(path), explained["schedules"]
+    kind, schedules = files.plot_format(path), explained["schedules"]
     stores = sum(len(each["by_store"]) for each in schedules)
     size = (12, min(max(5, 1.5 + 0.25 * stores), 40))
     figure = require("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+from costmodel import files
 from costmodel.explanation.advice import advise, neighbours
 from costmodel.explanation.breakdown import breakdown, constants, differences, knows, unfitted
-from costmodel.explanation.plot import check_plot, plot_explanation
+from costmodel.explanation.plot import plot_explanation
 from costmodel.files import PathLike
 from costmodel.graph.workloads.labels import task_label
 from costmodel.hardware.description import Hardware, check_kind
@@ -23,7 +24,7 @@ def explanation_of(
     plot: PathLike | None,
 ) -> dict[str, Any]:
     if plot is not None:
-        check_plot(plot)
+        files.plot_format(plot)
     model, target, notes = load_model(source), chosen[0][1].sketch.target, []
     kind = "gpu" if target.gpu else "cpu"
     own = model.hardware if model.hardware and model.hardware.kind == kind else None

@@ -8,7 +8,6 @@ import msgspec
 from jaxtyping import Array, Bool, Float
 
 from costmodel.features.core.compiling import kept
-from costmodel.features.core.nests import stored
 from costmodel.features.sets import Features
 from costmodel.model.architecture import Architecture
 
@@ -36,13 +35,12 @@ class Design(NamedTuple):
         return _networks().restored(self.features.names, self.network, weights)
 
     def scores(
-        self, weights: Weights, columns: Float[Array, "column S N"], mask: Bool[Array, "S N"]
+        self, weights: Weights, rows: Float[Array, "N S column"], mask: Bool[Array, "N S"]
     ) -> Float[Array, "member N"]:
         members = [
             self.member({name: array[n] for name, array in weights.items()}) for n in range(self.network.members)
         ]
-        rows = stored(columns.T)
-        return jnp.stack([jax.vmap(member)(rows, mask.T) for member in members])
+        return jnp.stack([jax.vmap(member)(rows, mask) for member in members])
 
 
 def _networks() -> Any:

@@ -1,6 +1,6 @@
 """A trained model: the extractor and the network as one jitted function of a sketch's knobs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -10,17 +10,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from costmodel.errors import CostModelError
-from costmodel.features import extract, on_chip
+from costmodel.features import extract
 from costmodel.features.core import batching
 from costmodel.features.core.batching import HardwareLike, Sketches
 from costmodel.features.core.blocks import in_blocks
 from costmodel.features.core.compiling import quickly_compiled
 from costmodel.features.core.families import IN_MEMORY, SEARCHING, Buckets, over_families
-from costmodel.features.core.nests import Nests
+from costmodel.features.core.nests import Nests, stored
+from costmodel.features.extract import OfSketch, by_sketch
 from costmodel.features.sets import Features, Machine
 from costmodel.files import PathLike
 from costmodel.hardware.description import Hardware
-from costmodel.lowering.tabulation.tabulate import FamilyTables, ScheduleTables, SketchTables, tables_of
+from costmodel.lowering.tabulation.tabulate import FamilyTables, Given, ScheduleTables, SketchTables, tables_of
 from costmodel.model.design import Design, Weights
 from costmodel.model.file import ModelFile, read_model, write_model
 from costmodel.model.provenance import Provenance
@@ -31,12 +32,14 @@ _AT_ONCE = 1 << 16
 
 
 class Scored(NamedTuple):
-    """The members' mean score and its standard deviation; whether the limits hold, and their margins."""
+    """The members' mean score and its standard deviation; whether the limits hold, and their margins; the features."""
 
     score: Float[Array, " N"]
     spread: Float[Array, " N"]
     valid: Bool[Array, " N"]
     margins: Float[Array, "N 6"]
+    rows: Float[Array, "N S column"]
+    mask: Bool[Array, "N S"]
 
 
 @partial(jax.jit, static_argnums=0)
@@ -49,9 +52,9 @@ def evaluate(
 ) -> Scored:
     """Tables and knobs to scores. Everything but `design` is data, so this compiles once for each padding bucket."""
     nests = Nests.of(tables, knobs)
-    columns = design.features.extract(nests, machine)
-    scores = design.scores(weights, columns, jnp.broadcast_to(nests.mask, columns.shape[1:]))
-    return Scored(scores.mean(0), jax.lax.stop_gradient(scores).std(0), nests.valid, nests.margins.T)
+    columns, mask = design.features.extract(nests, machine)
+    scores = design.scores(weights, rows := stored(columns.T), mask.T)
+    return Scored(scores.mean(0), jax.lax.stop_gradient(scores).std(0), nests.valid, nests.margins.T, rows, mask.T)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -60,6 +63,11 @@ def differentiable(
 ) -> Float[Array, " N"]:
     """`evaluate`'s score alone, with a gradient that stays quick for a large batch."""
     return in_blocks(lambda arrays, some: evaluate(design, *arrays, some).score, (weights, machine, tables), knobs)
+
+
+@jax.jit
+def _spread(kernel: Any, tables: SketchTables, knobs: Float[Array, "knob N"]) -> Float[Array, " N"]:
+    return kernel(tables, knobs).spread
 
 
 def _predicted(
@@ -83,7 +91,7 @@ def _buckets(design: Design, many: bool) -> Buckets:
 
 @quickly_compiled
 def _of_rows(design: Design, weights: Weights, rows: Float[Array, "N S column"], mask: Bool[Array, "N S"]) -> Array:
-    return design.scores(weights, rows.T, mask.T).T
+    return design.scores(weights, rows, mask).T
 
 
 class Model:
@@ -117,7 +125,7 @@ class Model:
         self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
     ) -> Float[Array, "..."]:
         """The standard deviation of the score over an ensemble's members; 0 for a single network."""
-        return batching.over_knobs(self.kernel(sketch, hardware), sketch, knobs).spread
+        return batching.over_knobs(partial(_spread, self.kernel(sketch, hardware)), sketch, knobs)
 
     def predict(self, sketch: Sketch, knobs: np.ndarray | Sequence[Any], hardware: HardwareLike = None) -> np.ndarray:
         """NumPy scores for any number of candidates `[candidate, knob]`, in bounded memory; -inf where invalid."""
@@ -133,24 +141,22 @@ class Model:
         """The same for schedules of any sketches and tasks. Those that share a tiling structure are lowered as one."""
         scores = [np.zeros(0, np.float32)]
         for some in (schedules[start : start + _AT_ONCE] for start in range(0, len(schedules), _AT_ONCE)):
-            if on_chip.KEY in self.features.sets:
-                rows, mask, valid = extract.of_schedules(self.features, some, hardware, self.hardware)
-                scores.append(np.where(valid, self.score_rows(self.features, rows, mask).mean(1), -np.inf))
-            else:
-                scores.append(self.predict_families(families_of(some), hardware))
+            scores.append(self.predict_families(families_of(some), hardware, sketches=by_sketch(some)))
         return np.concatenate(scores)
 
-    def predict_families(self, families: Sequence[Placed], hardware: HardwareLike, many: bool = False) -> np.ndarray:
+    def predict_families(
+        self, families: Sequence[Placed], hardware: HardwareLike, many: bool = False, sketches: Iterable[OfSketch] = ()
+    ) -> np.ndarray:
         """Scores by position. If `many` are to come, they get a snug bucket at once."""
         buckets = _buckets(self.design, many)
         for gpu in {placed.family.structure.target.gpu for placed in families}:
             self.provenance.check("gpu" if gpu else "cpu")
 
-        def scores(machine: Machine, parts: list[FamilyTables]) -> np.ndarray:
+        def scores(machine: Machine, parts: list[FamilyTables], given: Given) -> np.ndarray:
             kernel = partial(_predict_mixed, self.design, self.weights, jax.device_put(machine))
-            return over_families(kernel, parts, buckets.holding(parts))
+            return over_families(kernel, parts, buckets.holding(parts), given)
 
-        return extract.by_target(scores, self.features, families, hardware, self.hardware)
+        return extract.by_target(scores, self.features, families, sketches, hardware, self.hardware)
 
     def score_rows(self, features: Features, rows: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """Each member's score `[N, member]` of ready features `[N, store, column]`."""

@@ -1,7 +1,5 @@
 """Live memory by step, against each scope's budget."""
 
-from pathlib import Path
-
 from costmodel import files
 from costmodel.errors import CostModelError, require
 from costmodel.npu.verdict import Tiling
@@ -9,10 +7,7 @@ from costmodel.npu.verdict import Tiling
 
 def plot_memory(tiling: Tiling, path: files.PathLike) -> None:
     """One panel for each on-chip scope in use, with a line for each band. The suffix picks the format."""
-    kind = Path(path).suffix.lower().lstrip(".")
-    if kind not in ("png", "svg", "pdf"):
-        raise CostModelError(f"{path}: cannot plot in this format. End the name in .png, .svg or .pdf.")
-    files.check_output(path, "plot")
+    kind = files.plot_format(path)
     used = [use for use in tiling.memory if use.scope != "GM" and use.aligned]
     scopes = list(dict.fromkeys(use.scope for use in used))
     if not scopes:

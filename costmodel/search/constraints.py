@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from costmodel.hardware.description import Hardware
+from costmodel.npu.sketches import on_chip
 from costmodel.schedule.sketch import Sketch
 from costmodel.search.sketching.knobs import Knobs
 
@@ -25,8 +26,6 @@ class Margins:
         self._functions: list[jax.tree_util.Partial] = []
         self.names: list[str] = []
         if hardware.kind == "npu":
-            from costmodel.npu.sketches import on_chip
-
             chip = on_chip(sketch, hardware)
             self._functions.append(jax.tree_util.Partial(type(chip).margins, chip))
             self.names += chip.names

@@ -5,19 +5,19 @@ takes the one along which its gradient rises most, so every point that is scored
 if that gains. Broken limits are a penalty, whose gradient leads back inside.
 """
 
-from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Machine
 from costmodel.lowering.tabulation.tabulate import SketchTables
 from costmodel.model.design import Design, Weights
+from costmodel.model.model import Scored, evaluate
 from costmodel.schedule.lattice import Lattice
 
 STARTS, STEPS, MOVES, REMEMBERED = 32, 4, 8, 512
@@ -41,22 +41,6 @@ class Trail(NamedTuple):
     knobs: Float[Array, "step N K"]
     score: Float[Array, "step N"]
     valid: Bool[Array, "step N"]
-
-
-class Assessed(NamedTuple):
-    score: Float[Array, " N"]
-    valid: Bool[Array, " N"]
-    columns: Float[Array, "column S N"]
-
-
-def assess(
-    design: Design, weights: Weights, machine: Machine, tables: SketchTables, knobs: Float[Array, "N K"]
-) -> tuple[Assessed, Array]:
-    """The model's verdict, with the features that fine-tuning needs; and the margins `[limit, N]` of a GPU's limits."""
-    nests = Nests.of(tables, knobs.T)
-    columns = design.features.extract(nests, machine)
-    scores = design.scores(weights, columns, jnp.broadcast_to(nests.mask, columns.shape[1:]))
-    return Assessed(scores.mean(0), nests.valid, columns), nests.margins
 
 
 class Steps(NamedTuple):
@@ -101,41 +85,43 @@ def descend(
     lattice: Lattice,
     planes: Planes,
     plan: Descent,
-) -> tuple[Trail, Float[Array, "column S N"]]:
-    """Score the starts, then take `length - 1` steps. Returns the trail, and the features of its last points."""
+) -> tuple[Trail, Scored]:
+    """Score the starts, then take `length - 1` steps. Returns the trail, and all about its last points."""
 
-    def merit(knobs: Array) -> tuple[Array, tuple[Array, Assessed]]:
-        assessed, margins = assess(design, weights, machine, tables, knobs)
-        value = assessed.score + _PENALTY * jnp.minimum(margins, 0).sum(0)
-        return value.sum(), (value, assessed)
+    def merit(knobs: Array) -> tuple[Array, tuple[Array, Scored]]:
+        scored = evaluate(design, weights, machine, tables, knobs.T)
+        value = scored.score + _PENALTY * jnp.minimum(scored.margins, 0).sum(1)
+        return value.sum(), (value, scored)
 
-    def step(number: Array, state: tuple[_Front, Trail, Array, Array]) -> tuple[_Front, Trail, Array, Array]:
+    def step(number: Array, state: tuple[_Front, Trail, Array, Scored]) -> tuple[_Front, Trail, Array, Scored]:
         front, trail, visited, _ = state
         row, steps = jnp.arange(STARTS), Steps._make([*(each[number] for each in plan.steps[:3]), plan.steps.caution])
         owner = jnp.where(number, jnp.argsort(-front.value)[steps.ranks], row)
         knobs, places = _steepest(lattice, _Front(*(each[owner] for each in front)), steps, visited)
         knobs, places = jnp.where(number, knobs, plan.knobs), jnp.where(number, places, plan.places)
-        gradient, (value, assessed) = jax.grad(merit, has_aux=True)(knobs)
+        gradient, (value, scored) = jax.grad(merit, has_aux=True)(knobs)
         margins = planes.offset + (planes.slope * places[:, None]).sum(2)
         value += _PENALTY * jnp.minimum(margins, 0).sum(1)
         slope = gradient * jnp.maximum(knobs, 1) * np.log(2).item()
         slope += _PENALTY * jnp.where(margins[..., None] < 0, planes.slope, 0).sum(1)
 
-        reached = _Front(value, places, slope, value < assessed.score)
+        reached = _Front(value, places, slope, value < scored.score)
         own = jnp.where((owner == row[:, None]) & (row < plan.starts)[:, None], value, -jnp.inf)
         best, gains = own.argmax(1), own.max(1) >= front.value - 1e-6
         moved = (jnp.where(gains, new[best].T, old.T).T for new, old in zip(reached[1:], front[1:]))
         front = _Front(jnp.maximum(own.max(1), front.value), *moved)
-        trail = Trail(*(each.at[number].set(new) for each, new in zip(trail, (knobs, *assessed[:2]))))
+        trail = Trail(*(each.at[number].set(new) for each, new in zip(trail, (knobs, scored.score, scored.valid))))
         visited = jax.lax.dynamic_update_slice(visited, fingerprint(knobs), (number * STARTS,))
-        return front, trail, visited, assessed.columns
+        return front, trail, visited, scored
 
     zeros = jnp.zeros((STEPS, *plan.knobs.shape), plan.knobs.dtype)
     front = _Front(zeros[0, :, 0] - jnp.inf, plan.places, zeros[0], jnp.zeros(STARTS, bool))
     trail = Trail(zeros, zeros[..., 0], jnp.zeros(zeros.shape[:2], bool))
     visited = jnp.pad(plan.visited, (STEPS * STARTS, 0), constant_values=-1)
-    columns = jnp.zeros((len(design.features.names), tables.bucket.stores, STARTS), zeros.dtype)
-    return jax.lax.fori_loop(0, plan.length, step, (front, trail, visited, columns))[1::2]
+    blank = optax.tree_utils.tree_zeros_like(
+        jax.eval_shape(partial(evaluate, design), weights, machine, tables, plan.knobs.T)
+    )
+    return jax.lax.fori_loop(0, plan.length, step, (front, trail, visited, blank))[1::2]
 
 
 def _steepest(lattice: Lattice, front: _Front, steps: Steps, visited: Array) -> tuple[Array, Array]:
@@ -156,23 +142,3 @@ def _steepest(lattice: Lattice, front: _Front, steps: Steps, visited: Array) -> 
         rise = jnp.where(((prints[..., None] == taken) & (row < row[:, None, None])).any(2), -jnp.inf, rise)
     chosen = rise.argmax(1) + MOVES * row
     return knobs[chosen], ends[chosen]
-
-
-@cache
-def compiled(function: Callable[..., Any], brief: bool) -> Any:
-    """Jitted, with `design` static.
-
-    A search runs for less time than XLA would spend on optimising it, so that is cut down, or if `brief` left out.
-    """
-    quick = {
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_backend_optimization_level": 0 if brief else 1,
-        "xla_llvm_disable_expensive_passes": True,
-    }
-    options = quick if jax.default_backend() == "cpu" else {}
-    for name, value in list(options.items()):
-        try:
-            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
-        except jax.errors.JaxRuntimeError:  # this release of XLA lacks the option
-            del options[name]
-    return jax.jit(function, static_argnums=0, compiler_options=options)

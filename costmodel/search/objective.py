@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from costmodel.datasets.dataset import Dataset, TaskId
-from costmodel.features import extract, on_chip
+from costmodel.features import extract
+from costmodel.features.core.compiling import jitted
 from costmodel.hardware.description import Hardware, check_kind
 from costmodel.lowering.tabulation.tables import Bucket, covering
 from costmodel.lowering.tabulation.tabulate import SketchTables, tables_of
-from costmodel.model.model import Model
+from costmodel.model.model import Model, Scored, evaluate
 from costmodel.schedule.lattice import Lattice
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.search.constraints import Constraint, Margins
@@ -22,12 +23,9 @@ from costmodel.search.descent import (
     REMEMBERED,
     STARTS,
     STEPS,
-    Assessed,
     Descent,
     Planes,
     Steps,
-    assess,
-    compiled,
     descend,
     fingerprint,
 )
@@ -62,10 +60,10 @@ class Objective:
             check_kind(hardware, space.target)
         self.model = self._start = model
         self.hardware, self.descends = hardware, descends
-        self.brief = evaluations < _BRIEF
+        self._level = int(evaluations >= _BRIEF)
         self._rows: dict[Schedule, np.ndarray] = {}
         self.margins = lru_cache(maxsize=256)(lambda sketch: Margins(sketch, hardware, constraints))
-        self.unconstrained = not constraints and hardware.kind != "npu" and on_chip.KEY not in model.features.sets
+        self.unconstrained = not constraints and hardware.kind != "npu" and not model.features.of_sketch
         self._spaces, self._padded = spaces, lru_cache(maxsize=256)(self._pad)
 
     @cached_property
@@ -139,13 +137,12 @@ class Objective:
     def _arguments(self, sketch: Sketch) -> tuple[Any, ...]:
         return self.model.design, self.model.weights, self.model.machine(sketch, self.hardware), *self._padded(sketch)
 
-    def _assess(self, sketch: Sketch, knobs: Knobs) -> Assessed:
-        if not self.descends:
-            return compiled(assess, self.brief)(*self._arguments(sketch)[:-1], _filled(knobs, (STARTS, self.width), 1))[
-                0
-            ]
-        trail, columns = self._run(sketch, (np.zeros(0), np.zeros((0, 0))), self._plan(knobs))
-        return Assessed(np.asarray(trail.score)[0], np.asarray(trail.valid)[0], columns)  # type: ignore[arg-type]
+    def _assess(self, sketch: Sketch, knobs: Knobs) -> Scored:
+        if self.descends:
+            return self._run(sketch, (np.zeros(0), np.zeros((0, 0))), self._plan(knobs))[1]
+        return jitted(evaluate, self._level, (0,))(
+            *self._arguments(sketch)[:-1], _filled(knobs, (STARTS, self.width), 1).T
+        )
 
     def _plan(self, knobs: Knobs) -> Any:
         """Score these rows, and take no step."""
@@ -157,17 +154,16 @@ class Objective:
     def _run(self, sketch: Sketch, planes: tuple[np.ndarray, np.ndarray], plan: Descent) -> Any:
         shape = (_up(len(self.margins(sketch).names), 16), self.width)
         padded = Planes._make([_filled(planes[0], shape[:1]), _filled(planes[1], shape)])
-        return compiled(descend, self.brief)(*self._arguments(sketch), padded, plan)
+        return jitted(descend, self._level, (0,))(*self._arguments(sketch), padded, plan)
 
     def _featurise(self, schedules: Iterable[Schedule]) -> None:
         """Keep each schedule's `[store, column]`."""
         for schedule in schedules:
-            sketch = schedule.sketch
-            if self.admits(sketch):
-                rows = np.asarray(self._assess(sketch, np.array([schedule.knobs], np.int64)).columns).T
+            if self.admits(schedule.sketch):
+                rows, mask = map(np.asarray, self._assess(schedule.sketch, np.array([schedule.knobs], np.int64))[-2:])
             else:
-                rows = extract.of_schedules(self.model.features, [schedule], self.hardware)[0]
-            self._rows[schedule] = rows[0, : tables_of(sketch).bucket.stores].copy()
+                rows, mask, _ = extract.of_schedules(self.model.features, [schedule], self.hardware)
+            self._rows[schedule] = rows[0, mask[0]]
 
     def _pad(self, sketch: Sketch) -> tuple[SketchTables, Lattice]:
         lattice = domain_of(sketch).lattice.padded(self._sizes)

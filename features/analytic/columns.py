@@ -7,8 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from costmodel.features.analytic import cpu as physics_cpu
-from costmodel.features.analytic import gpu as physics_gpu
+from costmodel.features.analytic import cpu, gpu
 from costmodel.features.analytic.body import Body, power
 from costmodel.features.core.nests import LARGEST, Nests, gradient_stored
 from costmodel.lowering.tabulation.walks import WARP
@@ -63,15 +62,15 @@ NAMES = (
 
 def extract(nests: Nests, machine: Mapping[str, ArrayLike]) -> Float[Array, "column S N"]:
     """Columns that belong to the other kind of machine are 0."""
-    gpu = "threads_per_core" in machine
-    kind, physics = ("gpu", physics_gpu) if gpu else ("cpu", physics_cpu)
-    body = Body(nests, machine["cache_line_bytes"], physics.COMPILER_UNROLLS)
-    quantities, work = physics.describe(body, machine)
-    turns = body.iterations / machine["cores"] / (WARP if gpu else 1)
+    is_gpu = "threads_per_core" in machine
+    kind, module = ("gpu", gpu) if is_gpu else ("cpu", cpu)
+    body = Body(nests, machine["cache_line_bytes"], module.COMPILER_UNROLLS)
+    quantities, work = module.describe(body, machine)
+    turns = body.iterations / machine["cores"] / (WARP if is_gpu else 1)
     longest = jnp.where(nests.mask, turns, 0.0).max(0)
     found = _common(body) | quantities | {f"{kind}.{name}": PER * value / turns for name, value in work.items()}
-    found |= {"gpu": gpu, "clock_ghz": machine["clock_ghz"], "turns": PER * turns, "share": PER * turns / longest}
-    if gpu:
+    found |= {"gpu": is_gpu, "clock_ghz": machine["clock_ghz"], "turns": PER * turns, "share": PER * turns / longest}
+    if is_gpu:
         found |= {f"whole.{name}": PER * (work[name] * nests.mask).sum(0) / longest for name in _OVERLAPPING}
     columns = [jnp.broadcast_to(jnp.asarray(found.get(name, 0.0), jnp.float32), turns.shape) for name in NAMES]
     return jnp.log1p(jnp.clip(gradient_stored(jnp.stack(columns)), 0.0, LARGEST)) / math.log(2)

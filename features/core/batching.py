@@ -14,7 +14,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from costmodel.errors import CostModelError, suggestion
-from costmodel.features import on_chip
 from costmodel.features.analytic.gpu import WIDE_WARP
 from costmodel.features.sets import Features, Machine
 from costmodel.hardware.description import Hardware, check_kind, check_number
@@ -36,15 +35,19 @@ CHUNK = 512
 """Candidates in one call: enough to hide XLA's overhead a step, and few enough to stay in the cache."""
 
 
-def machine_of(hardware: HardwareLike, target: Target, fallback: Hardware | None = None) -> Machine:
+def hardware_of(hardware: HardwareLike, target: Target, fallback: Hardware | None = None) -> Hardware:
     """The given machine, or else the assumed one. A dict changes some of the assumed one's numbers."""
-    changes = dict(hardware) if isinstance(hardware, Mapping) else {}
     if hardware is None or isinstance(hardware, Mapping):
-        hardware = assumed_hardware(target, fallback)
+        changes, hardware = hardware or {}, assumed_hardware(target, fallback)
         concrete = {name: value for name, value in changes.items() if not isinstance(value, jax.core.Tracer)}
         hardware = _changed(hardware, concrete, changes.keys()) if changes else hardware
-    hardware = load_hardware(hardware)  # type: ignore[arg-type]
-    check_kind(hardware, target)
+    check_kind(hardware := load_hardware(hardware), target)
+    return hardware
+
+
+def machine_of(hardware: HardwareLike, target: Target, fallback: Hardware | None = None) -> Machine:
+    """The numbers of `hardware_of`. Those that a dict gives may be traced."""
+    changes, hardware = dict(hardware) if isinstance(hardware, Mapping) else {}, hardware_of(hardware, target, fallback)
     machine: dict[str, Any] = hardware.parameters()
     if hardware.kind == "gpu":
         machine |= zip(("shared_unit_bytes", "shared_reserved_bytes"), shared_allocation(hardware))
@@ -80,10 +83,9 @@ def machine_for(
         if hardware is None and assumed_hardware(other, fallback) != assumed_hardware(target, fallback):
             raise CostModelError("These sketches are for different machines. Score each machine's in its own call.")
         machine_of(hardware, other, fallback)
-    if on_chip.KEY not in features.sets or not isinstance(sketches, Sketch):
-        return machine
-    chip = load_hardware(hardware) if isinstance(hardware, str | os.PathLike) else hardware or fallback
-    return {**machine, on_chip.KEY: on_chip.memories(sketches, chip)}
+    for name, function in features.of_sketch.items() if isinstance(sketches, Sketch) else ():
+        machine = {**machine, name: function(first(sketches).structure, hardware_of(hardware, target, fallback))}
+    return machine
 
 
 def first(sketches: Sketches) -> Sketch:
@@ -140,12 +142,11 @@ def _unflattened(result: Any, batch: tuple[int, ...]) -> Any:
     return jax.tree.map(lambda array: array.reshape((*batch, *array.shape[1:])), result)
 
 
-def in_chunks(kernel: Kernel, tables: SketchTables, knobs: np.ndarray, chunk: int | None = None) -> Any:
+def in_chunks(kernel: Kernel, tables: Any, knobs: np.ndarray, chunk: int | None = None) -> Any:
     """Stream `[N, knob]` from the host through a jitted kernel, on every core, and return NumPy arrays.
 
     Only a few batch sizes are ever compiled: short batches are filled up with ones.
     """
-    _check(knobs.shape, int(tables.program.knobs))
     total, count = knobs.shape
     large = CHUNK if jax.default_backend() == "cpu" or total <= CHUNK else 32 * CHUNK
     size = chunk or (1 if total == 1 else 32 if total <= 64 else large)

@@ -18,15 +18,16 @@ import jax
 
 from costmodel import files
 from costmodel.errors import CostModelError
+from costmodel.features.core.flags import cpu_options
 
-_QUICK = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_backend_optimization_level": 2,
-    "xla_cpu_prefer_vector_width": 512,
-}
 _TRACED = ("features", "model", "lowering", "schedule")
 """The packages whose code a trace depends on."""
+
+
+@functools.cache
+def jitted(function: Callable[..., Any], level: int, static: tuple[int, ...] = ()) -> Callable[..., Any]:
+    """`jit` at an optimisation level. 0 suits code that sees only a few schedules."""
+    return jax.jit(function, static_argnums=static, compiler_options=_options(level))
 
 
 def quickly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,7 +45,7 @@ def quickly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
             return bytes(jax.export.export(jax.jit(flat))(*(jax.ShapeDtypeStruct(*each) for each in types)).serialize())
 
         if _folder() is None:
-            return jax.jit(flat, compiler_options=_options())
+            return jax.jit(flat, compiler_options=_options(2))
         key = (function.__module__, function.__name__, static, str(tree), types)
         # Marked for the CPU, a trace would load LAPACK and SciPy, which none of ours calls. Its key holds its platform.
         exported = dataclasses.replace(
@@ -57,7 +58,7 @@ def quickly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
             return exported.call(*leaves)
 
         call.__name__ = f"traced_{_name(key)[:16]}"  # JAX names its cache's entry after this
-        return jax.jit(call, compiler_options=_options())
+        return jax.jit(call, compiler_options=_options(2))
 
     def run(static: Any, *args: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
@@ -104,12 +105,14 @@ def _code() -> str:
 
 
 @functools.cache
-def _options() -> dict[str, Any] | None:
+def _options(level: int) -> dict[str, Any] | None:
     def probe() -> bytes:
         try:
-            jax.jit(lambda x: x, compiler_options=_QUICK).lower(0.0).compile()
+            jax.jit(lambda x: x, compiler_options=cpu_options(level)).lower(0.0).compile()
         except jax.errors.JaxRuntimeError:  # XLA's options come and go between versions
             return b"refused"
         return b"taken"
 
-    return _QUICK if jax.default_backend() == "cpu" and kept(("options",), probe) == b"taken" else None
+    return (
+        cpu_options(level) if jax.default_backend() == "cpu" and kept(("options", level), probe) == b"taken" else None
+    )

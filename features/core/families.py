@@ -9,7 +9,7 @@ import numpy as np
 
 from costmodel.features.core.batching import streamed
 from costmodel.lowering.tabulation.tables import Bucket, covering, layout_of
-from costmodel.lowering.tabulation.tabulate import FamilyTables, ScheduleTables, side_by_side
+from costmodel.lowering.tabulation.tabulate import FamilyTables, Given, ScheduleTables, side_by_side
 
 _STANDARD = (Bucket(24, 4, 4, 4, 1), Bucket(24, 8, 6, 6, 3))
 """Most schedules fit the first. Winograd's transforms, softmax and their like need the second."""
@@ -50,11 +50,21 @@ def _cells(bucket: Bucket) -> int:
     return layout_of(bucket).size
 
 
-def over_families(kernel: Callable[[ScheduleTables], Any], parts: Sequence[FamilyTables], bucket: Bucket) -> Any:
+def over_families(
+    kernel: Callable[[ScheduleTables], Any], parts: Sequence[FamilyTables], bucket: Bucket, given: Given
+) -> Any:
     """The kernel's results for all the parts' schedules in order, as NumPy arrays whose first axis runs over them."""
     size = _chunk_size(bucket)
     chunks = list(_chunks((part.padded(bucket) for part in parts), size))
-    return streamed(lambda start: kernel(side_by_side(chunks[start // size], size)), sum(p.size for p in parts), size)
+
+    def run(start: int) -> Any:
+        return kernel(
+            side_by_side(
+                chunks[start // size], size, {name: rows[start : start + size] for name, rows in given.items()}
+            )
+        )
+
+    return streamed(run, sum(part.size for part in parts), size)
 
 
 def _chunk_size(bucket: Bucket) -> int:

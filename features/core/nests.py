@@ -15,7 +15,7 @@ from costmodel.features.core import registers
 from costmodel.lowering.tabulation.counts import COUNTS
 from costmodel.lowering.tabulation.limits import Usage
 from costmodel.lowering.tabulation.tables import Bucket, Tables, layout_of
-from costmodel.lowering.tabulation.tabulate import ScheduleTables, SketchTables
+from costmodel.lowering.tabulation.tabulate import Given, ScheduleTables, SketchTables
 from costmodel.schedule.steps import Kind
 
 LARGEST = 1e30
@@ -28,8 +28,8 @@ jax.tree_util.register_static(Bucket)
 class Nests:
     """Axes are as in `Tables`, and N is the batch. There are `knobs` only if the batch is of one sketch."""
 
-    def __init__(self, tables: Tables[Array], knobs: Float[Array, "knob N"] | None = None) -> None:
-        self.tables, self.knobs = tables, knobs
+    def __init__(self, tables: Tables[Array], knobs: Float[Array, "knob N"] | None, given: Given) -> None:
+        self.tables, self.knobs, self.given = tables, knobs, given
         self.extent, self.element, self.mask = tables.extent, tables.element_bytes, tables.is_store
         self.batch = tables.extent.shape[-1]
         self.level = jnp.arange(len(tables.extent))[:, None, None]
@@ -50,7 +50,7 @@ class Nests:
                 numbers = tables.varying[start:stop].reshape(shape)
                 cells = gradient_stored(file.at[numbers].get(mode="promise_in_bounds"))
             fields[name] = jnp.asarray(cells, dtype or "float32")
-        return cls(Tables(**fields), knobs)
+        return cls(Tables(**fields), knobs, getattr(tables, "given", {}))
 
     def count(self, *names: str) -> Float[Array, "S N"]:
         """Operations of these kinds in one execution of each store."""

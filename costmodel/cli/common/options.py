@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from costmodel.errors import CostModelError
+from costmodel.graph.workloads.named import full_name, functions, workload
 
 _WORDS = {"true": "True", "false": "False", "none": "None"}
 _ANSWERS = {"yes": "True", "on": "True", "no": "False", "off": "False"}
@@ -41,8 +42,6 @@ Seed = Annotated[int, typer.Option("--seed", min=0, help="The same seed gives th
 
 def operator(name: str, pairs: list[str] | None) -> Any:
     """The graph of a workload with arguments such as `n=512`, `padding=1,0`, `bias=no` and `layout=NCHW`."""
-    from costmodel.graph.workloads.named import full_name, functions, workload
-
     parameters = inspect.signature(functions()[full_name(name)]).parameters
     found: dict[str, Any] = {}
     for pair in pairs or []:

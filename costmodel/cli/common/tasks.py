@@ -9,6 +9,7 @@ import typer
 from costmodel import files
 from costmodel.cli.common import options
 from costmodel.errors import CostModelError
+from costmodel.graph.workloads.registry import load_workloads
 
 What = Annotated[
     list[str],
@@ -28,8 +29,6 @@ TargetText = Annotated[str | None, typer.Option("--target", help="A target such 
 
 def read_sources(words: list[str], workloads: list[Path] | None) -> list[Any]:
     """The graphs and task files that some words of a command line name."""
-    from costmodel.graph.workloads.registry import load_workloads
-
     for path in workloads or []:
         load_workloads(path)
     groups: list[list[str]] = []

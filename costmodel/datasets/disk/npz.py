@@ -1,7 +1,10 @@
 """The features file: every record's rows, padded, in one `.npz`."""
 
+import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -14,14 +17,14 @@ VERSION = 1
 _AT_ONCE = 256
 
 
-def padded_rows(rows: IO[bytes], mask: np.ndarray, columns: int) -> Iterator[np.ndarray]:
+def _padded(rows: IO[bytes], mask: np.ndarray, columns: int) -> Iterator[np.ndarray]:
     for some in (mask[start : start + _AT_ONCE] for start in range(0, len(mask), _AT_ONCE)):
         block = np.zeros((*some.shape, columns), np.float32)
         block[some] = np.frombuffer(rows.read(int(some.sum()) * columns * 4), np.float32).reshape(-1, columns)
         yield block
 
 
-def record_arrays(data: "Dataset") -> dict[str, np.ndarray]:
+def record_arrays(data: Dataset) -> dict[str, np.ndarray]:
     task, time, least = data.records["task"], data.records["time"], np.full(len(data.tasks), np.nan)
     np.fmin.at(least, task, time)
     stores = data.records["stores"]
@@ -49,3 +52,18 @@ def write_npz(output: PathLike, features: Iterable[np.ndarray], arrays: dict[str
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def stream_to_npz(chunks: Iterable[Dataset], output: PathLike) -> dict[str, np.ndarray]:
+    """The rows wait in a temporary file. Returns every array but `features`."""
+    folder = next(parent for parent in Path(output).absolute().parents if parent.is_dir())
+    with files.resumable(output), tempfile.TemporaryFile(dir=folder) as spill:
+        parts = []
+        for data in chunks:
+            start, stores = data.records["start"], data.records["stores"]
+            spill.write(data.rows[np.repeat(start - np.cumsum(stores) + stores, stores) + np.arange(stores.sum())].data)
+            parts.append(replace(data, rows=np.zeros((0, 0), np.float32)))
+        arrays = record_arrays(Dataset.join(parts))
+        spill.seek(0)
+        write_npz(output, _padded(spill, arrays["mask"], len(arrays["names"])), arrays)
+    return arrays

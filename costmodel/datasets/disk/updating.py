@@ -115,8 +115,8 @@ class Update:
         going = {*self.removed, *(due.number for due in self.due.values())}
         return any(shard.rows for n, entry in self.entries.items() if n not in going for shard in entry.shards)
 
-    def run(self, stretches: Iterable[Featurized]) -> None:
-        """Store the stretches of the logs that are `due`. Each log is safe as soon as its last one is."""
+    def run(self, chunks: Iterable[Featurized]) -> None:
+        """Store the chunks of the logs that are `due`. Each log is safe as soon as its last one is."""
         store = self.store
         store.describe(self.features, complete=not self.due)
         store.sweep(self.entries.values())
@@ -124,11 +124,11 @@ class Update:
             store.put(number, entry)
         shards: list[Shard] = []
         problem = ""
-        for stretch in stretches:
-            shards.append(Shard.write(store.shards, stretch.data))
-            problem = problem or next((each.text for each in stretch.problems), "")
-            if stretch.last:
-                self._commit(stretch.data.files[0], stretch.data.features, problem, shards)
+        for chunk in chunks:
+            shards.append(Shard.write(store.shards, chunk.data))
+            problem = problem or next((each.text for each in chunk.problems), "")
+            if chunk.last:
+                self._commit(chunk.data.files[0], chunk.data.features, problem, shards)
                 shards, problem = [], ""
         for number in self.removed:
             store.remove(number)

@@ -1,30 +1,28 @@
 """Lowered logs and schedules to data sets, through the same extractor that a model scores with."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from costmodel.datasets.dataset import RECORD, Dataset, TaskId, merged
-from costmodel.datasets.logs.lowering import Lowered, Piece, Problem, Run, lower_piece
-from costmodel.datasets.logs.pieces import Stretch
-from costmodel.features import extract, on_chip
+from costmodel.datasets.logs.lowering import Lowered, Needs, Piece, Problem, lower_piece
+from costmodel.datasets.logs.pieces import Chunk
+from costmodel.features import extract
 from costmodel.features.core.batching import machine_of
 from costmodel.features.core.families import FROM_LOGS, Buckets
 from costmodel.features.sets import Features
 from costmodel.formats.catalog import Definitions
-from costmodel.formats.log import lines_of, parse_record
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import generic_hardware
 from costmodel.hardware.origin import Origin
 from costmodel.hardware.target import Target
 from costmodel.lowering.tabulation.tabulate import FamilyTables
-from costmodel.schedule.sketch import Schedule
+from costmodel.schedule.sketch import Schedule, Structure
 
 
 class Featurized(NamedTuple):
-    """A stretch of a log, and whether it is the `last`. Its tasks name no machine yet.
+    """A chunk of a log, and whether it is the `last`. Its tasks name no machine yet.
 
     `lowered` is whether any record could be lowered, and `generic` whether the features had to assume a machine.
     """
@@ -41,28 +39,36 @@ class Featurizer:
 
     def __init__(self, features: Features, definitions: Definitions) -> None:
         self.features, self.definitions = features, definitions
-        self._buckets = Buckets(FROM_LOGS)
+        self.needs, self._buckets = Needs(features.needs_hardware, bool(features.of_sketch)), Buckets(FROM_LOGS)
 
     def __call__(self, piece: Piece, origin: Origin) -> Featurized:
         """Lower a piece too."""
         part = lower_piece(piece, self.definitions)
-        return self.stretch(Stretch([part], not part.continues_after), origin, piece.run)
+        return self.chunk(Chunk([part], not part.continues_after), origin)
 
-    def stretch(self, stretch: Stretch, origin: Origin, run: Run | None = None) -> Featurized:
-        targets = {target for part in stretch.parts for _, target in part.tasks}
+    def chunk(self, chunk: Chunk, origin: Origin) -> Featurized:
+        targets = {target for part in chunk.parts for _, target in part.tasks}
         known = {target: origin.machine(target) for target in targets}
         machines = {target: found or generic_hardware(target) for target, found in known.items()}
-        data = Dataset.join([self._piece(part, machines, run) for part in stretch.parts])
+        data = Dataset.join([self._piece(part, machines) for part in chunk.parts])
         return Featurized(
             data.select(np.argsort(data.records["line"], kind="stable")),
-            stretch.last,
-            sorted(problem for part in stretch.parts for problem in part.problems),
-            any(part.families for part in stretch.parts),
+            chunk.last,
+            sorted(problem for part in chunk.parts for problem in part.problems),
+            any(part.families for part in chunk.parts),
             self.features.needs_hardware and None in known.values(),
         )
 
-    def _piece(self, part: Lowered, known: dict[Target, Hardware], run: Run | None) -> Dataset:
-        targets = [target for _, target in part.tasks]
+    def _piece(self, part: Lowered, known: dict[Target, Hardware]) -> Dataset:
+        keys, targets, graph = (
+            [key for key, _ in part.tasks],
+            [target for _, target in part.tasks],
+            self.definitions.catalog().graph,
+        )
+        sketches = [
+            (at, Structure(graph(keys[part.task[at[0]]]), targets[part.task[at[0]]], steps), knobs)
+            for at, steps, knobs in part.sketches
+        ]
         records = np.zeros(len(part.line), RECORD)
         for name in ("line", "time", "error", "task"):
             records[name] = getattr(part, name)
@@ -73,12 +79,9 @@ class Featurizer:
         for target, group in groups.items():
             positions = np.concatenate([at for at, _ in group])
             machines.append(known[target])
-            if on_chip.KEY in self.features.sets:
-                schedules = self._schedules(part.path, [part.line[position] for position in positions], run)
-                features, mask, valid = extract.of_schedules(self.features, schedules, machines[-1])
-            else:
-                machine, tables = machine_of(machines[-1], target), [tables for _, tables in group]
-                features, mask, valid = extract.rows_of_families(self.features, self._buckets, machine, tables)
+            machine, tables = machine_of(machines[-1], target), [tables for _, tables in group]
+            given = extract.given_rows(self.features, sketches, machines[-1], positions)
+            features, mask, valid = extract.rows_of_families(self.features, self._buckets, machine, tables, given)
             ran = np.isfinite(records["time"][positions])  # what ran is valid, whatever the rules say
             mask = mask & (valid | ran)[:, None]
             stores = mask.sum(1)
@@ -92,13 +95,6 @@ class Featurizer:
         hardware = machines[0] if machines and all(each == machines[0] for each in machines) else None
         whole = rows[0] if len(rows) == 1 else np.concatenate([np.zeros((0, len(self.features.names)), "f4"), *rows])
         return Dataset(self.features, whole, records, [part.path], [task for _, task in ids.values()], hardware)
-
-    def _schedules(self, path: str, lines: list[int], run: Run | None) -> list[Schedule]:
-        """Read some records again, for features that need more than the tables."""
-        wanted, catalog = set(lines), self.definitions.catalog()
-        found = ((number, text) for number, text in (run.lines if run else lines_of(path)) if number in wanted)
-        texts = dict(itertools.islice(found, len(wanted)))
-        return [catalog.schedule(parse_record(texts[line])) for line in lines]
 
 
 def featurize_schedules(

@@ -14,10 +14,10 @@ from costmodel.formats.catalog import Catalog, Definitions, check_notes
 from costmodel.formats.log import CutShortError, Record, lines_of, parse_outcome, parse_record
 from costmodel.hardware.target import Target
 from costmodel.lowering.tabulation.tabulate import FamilyTables, lowered
-from costmodel.schedule.family import Placed, merged, separated
+from costmodel.schedule.family import Placed, Separated, merged, separated
 from costmodel.schedule.sketch import Structure
 from costmodel.schedule.state import State
-from costmodel.schedule.steps import open_knobs
+from costmodel.schedule.steps import Step, open_knobs
 
 _BLOCK, _MANY = 128, 1500
 _RUN_LINES, _RUN_CHARACTERS = 8192, 32 << 20
@@ -50,16 +50,20 @@ def runs_of(path: str, after: int = 0) -> Iterator[Run]:
         yield Run(lines)
 
 
-class Piece(NamedTuple):
-    """Every `parts`-th block of a `run`, from block number `part`; by default of the log's first run.
+class Needs(NamedTuple):
+    """What the features read beyond TVM's columns: the `analytic` fields of the tables, and each record's sketch."""
 
-    `physics` is as for `cells_of`.
-    """
+    analytic: bool = True
+    sketches: bool = False
+
+
+class Piece(NamedTuple):
+    """Every `parts`-th block of a `run`, from block number `part`; by default of the log's first run."""
 
     path: str
     part: int = 0
     parts: int = 1
-    physics: bool = True
+    needs: Needs = Needs()
     run: Run | None = None
 
 
@@ -86,6 +90,7 @@ class Lowered:
     task: list[int] = field(default_factory=list)
     tasks: dict[tuple[str, Target], int] = field(default_factory=dict)
     families: list[tuple[np.ndarray, FamilyTables]] = field(default_factory=list)  # with their positions
+    sketches: list[tuple[list[int], tuple[Step, ...], np.ndarray]] = field(default_factory=list)  # and their knobs
     problems: list[Problem] = field(default_factory=list)
 
 
@@ -121,7 +126,7 @@ class _Lowering:
             for line in self._together(lines):
                 self._alone(line)
         for family in merged(self.families):
-            for positions, tables in lowered(family, self.piece.physics):
+            for positions, tables in lowered(family, self.piece.needs.analytic):
                 if isinstance(tables, CostModelError):
                     self._fault(positions[0], tables)
                 else:
@@ -160,7 +165,7 @@ class _Lowering:
         task = self._task(first)
         positions = [self._add(line.number, task, *outcome) for (line, outcome), keep in zip(plain, agrees) if keep]
         if positions:
-            self.families.append(Placed(np.array(positions), sketch.family(found.knobs[agrees])))
+            self._keep(positions, found.steps, sketch, found.knobs[agrees])
         return odd + [line for (line, _), keep in zip(plain, agrees) if not keep]
 
     def _alone(self, line: _CutLine) -> None:
@@ -173,10 +178,16 @@ class _Lowering:
         try:
             graph, (steps, knobs) = self.catalog.graph(record.key), open_knobs(record.steps)
             check_notes(record, State(graph, record.steps).notes)
-            family = separated(Structure(graph, record.target, steps)).family(np.array([knobs], np.int64))
-            self.families.append(Placed(np.array([position]), family))
+            self._keep(
+                [position], steps, separated(Structure(graph, record.target, steps)), np.array([knobs], np.int64)
+            )
         except CostModelError as error:
             self._fault(position, error)
+
+    def _keep(self, positions: list[int], steps: tuple[Step, ...], sketch: Separated, knobs: np.ndarray) -> None:
+        self.families.append(Placed(np.array(positions), sketch.family(knobs)))
+        if self.piece.needs.sketches:
+            self.result.sketches.append((positions, steps, knobs))
 
     def _fault(self, position: int, error: CostModelError) -> None:
         """One message for all of a task's records that fail in one way."""

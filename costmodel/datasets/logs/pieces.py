@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from costmodel.datasets.logs.lowering import Lowered, Piece, lower_piece, runs_of
+from costmodel.datasets.logs.lowering import Lowered, Needs, Piece, lower_piece, runs_of
 from costmodel.formats.catalog import Definitions
 from costmodel.workers import LocalPool, Pending, in_order, may_start_processes, usable_cores
 
@@ -15,22 +15,22 @@ _AHEAD_BYTES = 24 << 20
 _COMPRESSION = 30
 
 
-class Stretch(NamedTuple):
-    """Consecutive lines of one log, in parts. A log has one stretch or more, of which one is the `last`."""
+class Chunk(NamedTuple):
+    """Consecutive lines of one log, in parts. A log has one chunk or more, of which one is the `last`."""
 
     parts: list[Lowered]
     last: bool
 
 
-def read_pieces(path: str, physics: bool, after: int = 0) -> Iterator[Piece]:
+def read_pieces(path: str, needs: Needs, after: int = 0) -> Iterator[Piece]:
     """Pieces that carry their lines, from the one after line number `after`."""
-    return (Piece(path, physics=physics, run=run) for run in runs_of(path, after))
+    return (Piece(path, needs=needs, run=run) for run in runs_of(path, after))
 
 
-def lower_logs(paths: Sequence[str], definitions: Definitions, physics: bool = True) -> Iterator[Stretch]:
-    """The stretches of these logs, in order. Workers start at once and run a bounded way ahead of the caller.
+def lower_logs(paths: Sequence[str], definitions: Definitions, needs: Needs) -> Iterator[Chunk]:
+    """The chunks of these logs, in order. Workers start at once and run a bounded way ahead of the caller.
 
-    They read each log's first stretch themselves. The rest of a long log is read here, since a compressed file cannot
+    They read each log's first chunk themselves. The rest of a long log is read here, since a compressed file cannot
     be entered in the middle.
     """
     workers = _workers(paths)
@@ -39,30 +39,30 @@ def lower_logs(paths: Sequence[str], definitions: Definitions, physics: bool = T
     def start(piece: Piece) -> Pending[Lowered]:
         return pool.start(lower_piece, piece, definitions) if pool else partial(lower_piece, piece, definitions)
 
-    pieces = (Piece(path, part, parts, physics) for path, parts in zip(paths, shares) for part in range(parts))
+    pieces = (Piece(path, part, parts, needs) for path, parts in zip(paths, shares) for part in range(parts))
     firsts = in_order(start, pieces, 2 * workers + 1, lambda piece: max(_size(piece.path) / _AHEAD_BYTES, 1e-3))
 
-    def stretches() -> Iterator[Stretch]:
+    def chunks() -> Iterator[Chunk]:
         finished = False
         try:
             for path, parts in zip(paths, shares):
                 first = [next(firsts) for _ in range(parts)]
-                yield from _log(first, partial(in_order, start, least=workers + 1), path, physics)
+                yield from _log(first, partial(in_order, start, least=workers + 1), path, needs)
             finished = True
         finally:
             if pool:
                 pool.close(finished)
 
-    return stretches()
+    return chunks()
 
 
 def _log(
-    first: list[Lowered], lower: Callable[[Iterator[Piece]], Iterator[Lowered]], path: str, physics: bool
-) -> Iterator[Stretch]:
+    first: list[Lowered], lower: Callable[[Iterator[Piece]], Iterator[Lowered]], path: str, needs: Needs
+) -> Iterator[Chunk]:
     after = first[0].continues_after
-    yield Stretch(first, not after)
-    for part in lower(read_pieces(path, physics, after)) if after else ():
-        yield Stretch([part], not part.continues_after)
+    yield Chunk(first, not after)
+    for part in lower(read_pieces(path, needs, after)) if after else ():
+        yield Chunk([part], not part.continues_after)
 
 
 def _shares(paths: Sequence[str], workers: int) -> list[int]:

@@ -15,30 +15,30 @@ from costmodel.formats.log import describe_errors
 _SHOWN = 5
 
 
-def reported(stretches: Iterable[Featurized], strict: bool, sound: bool = False) -> Iterator[Featurized]:
-    """Pass stretches on, and warn of their problems.
+def reported(chunks: Iterable[Featurized], strict: bool, sound: bool = False) -> Iterator[Featurized]:
+    """Pass chunks on, and warn of their problems.
 
     With `strict` the first problem is an error. So is the worst one of the first faulty log if no record at all could
     be lowered, unless `sound` says that there are others.
     """
     held: list[str] = []
     first, generic = None, set()
-    for stretch in stretches:
-        path = stretch.data.files[0]
-        if stretch.problems and strict:
-            raise CostModelError(stretch.problems[0].text)
-        if not stretch.problems and not len(stretch.data):
+    for chunk in chunks:
+        path = chunk.data.files[0]
+        if chunk.problems and strict:
+            raise CostModelError(chunk.problems[0].text)
+        if not chunk.problems and not len(chunk.data):
             empty = Problem(1, f"{path}: holds no records. Give an Ansor log, with one JSON record a line.", 0)
-            stretch = stretch._replace(problems=[empty])
-        first = first or max(stretch.problems, key=lambda problem: problem.records, default=None)
-        held += _described(path, list(stretch.problems))
-        sound = sound or stretch.lowered
+            chunk = chunk._replace(problems=[empty])
+        first = first or max(chunk.problems, key=lambda problem: problem.records, default=None)
+        held += _described(path, list(chunk.problems))
+        sound = sound or chunk.lowered
         if (
-            stretch.generic
+            chunk.generic
             and (folder := os.path.dirname(os.path.abspath(path)) if os.path.exists(path) else path) not in generic
         ):
             generic.add(folder)
-            guess = stretch.data.hardware
+            guess = chunk.data.hardware
             cores = f" (with {guess.cores} cores)" if guess and guess.kind == "cpu" else ""
             held.append(
                 f"{folder}: nothing names the machine of these logs, so a generic one is assumed{cores}. "
@@ -46,7 +46,7 @@ def reported(stretches: Iterable[Featurized], strict: bool, sound: bool = False)
             )
         while sound and held:
             log.warning(held.pop(0))
-        yield stretch
+        yield chunk
     if first and not sound:
         raise CostModelError(first.text)
 

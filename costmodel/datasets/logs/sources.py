@@ -2,14 +2,20 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from costmodel.cluster import Cluster
+from costmodel.datasets.dataset import Dataset
+from costmodel.datasets.disk.store import DatasetFolder
+from costmodel.datasets.logs.featurizing import Featurized, Featurizer
 from costmodel.datasets.logs.lowering import Piece, Run
 from costmodel.datasets.logs.paths import Paths, find_logs, is_dataset, is_work_folder, listed
 from costmodel.datasets.logs.pieces import lower_logs, read_pieces
+from costmodel.datasets.logs.problems import reported
 from costmodel.errors import CostModelError, log
+from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import Record
@@ -18,11 +24,6 @@ from costmodel.hardware.machines import load_hardware
 from costmodel.hardware.origin import Origin
 from costmodel.progress import progress
 from costmodel.workers import in_order
-
-if TYPE_CHECKING:
-    from costmodel.datasets.dataset import Dataset
-    from costmodel.datasets.logs.featurizing import Featurized
-    from costmodel.features.sets import Features
 
 _MUCH_BYTES = 2 << 30
 _AT_ONCE = 8192
@@ -45,54 +46,44 @@ class Reading(TypedDict, total=False):
     strict: bool
 
 
-class LogReader:
-    """Featurises logs here, or on the cluster at `ray`; or else MetaSchedule's work folders.
+def featurized(
+    paths: Sequence[str],
+    featurizer: Featurizer,
+    origin: Callable[[str], Origin],
+    read_work_folder: Callable[[Path], Dataset],
+    ray: str | None = None,
+) -> Iterator[Featurized]:
+    """Each log's chunks in order, featurised here or on the cluster at `ray`; or else MetaSchedule's work folders,
+    which have TVM's features."""
+    folders, needs = [Path(path).parent for path in paths if is_work_folder(path)], featurizer.needs
+    if 0 < len(folders) < len(paths):
+        other = next(path for path in paths if not is_work_folder(path))
+        raise CostModelError(
+            f"{folders[0]} is a MetaSchedule work folder, and {other} is not part of one. Their features "
+            "differ, so give only Ansor logs, or only work folders or their database_tuning_record.json."
+        )
+    if folders:
+        return _counted((Featurized(read_work_folder(folder)) for folder in folders), len(paths))
+    if ray:
+        cluster, pieces = Cluster(ray), (piece for path in paths for piece in read_pieces(path, needs))
+        start = cluster.caller(Featurizer(featurizer.features, featurizer.definitions.portable()))
+        return _counted(in_order(lambda piece: start(piece, origin(piece.path)), pieces, 2 * cluster.size), len(paths))
+    lowered = lower_logs(paths, featurizer.definitions, needs)
+    return _counted((featurizer.chunk(chunk, origin(chunk.parts[0].path)) for chunk in lowered), len(paths))
 
-    Making one starts lowering the logs in worker processes, so do it before anything that imports JAX. A caller that
-    will not ask for the `analytic` features can save time with `physics=False`.
-    """
 
-    def __init__(
-        self, paths: Sequence[str], definitions: Definitions, physics: bool, strict: bool, ray: str | None = None
-    ) -> None:
-        self.paths, self.definitions, self.physics, self.strict = paths, definitions, physics, strict
-        self.work_folders = [Path(path).parent for path in paths if is_work_folder(path)]
-        if 0 < len(self.work_folders) < len(paths):
-            other = next(path for path in paths if not is_work_folder(path))
-            raise CostModelError(
-                f"{self.work_folders[0]} is a MetaSchedule work folder, and {other} is not part of one. Their features "
-                "differ, so give only Ansor logs, or only work folders or their database_tuning_record.json."
-            )
-        self._cluster = Cluster(ray) if ray else None
-        self._lowered = lower_logs([] if self.work_folders or ray else paths, definitions, physics)
-
-    def featurized(self, features: "Features", origin: Callable[[str], Origin]) -> Iterator["Featurized"]:
-        """Each log's stretches, in order. It can be read once. Work folders have TVM's features, not these."""
-        with progress("featurising") as report:
-            done = 0
-            for stretch in self._featurized(features, origin):
-                report(done := done + stretch.last, len(self.paths), "logs")
-                yield stretch
-
-    def _featurized(self, features: "Features", origin: Callable[[str], Origin]) -> Iterator["Featurized"]:
-        from costmodel.datasets.logs.featurizing import Featurized, Featurizer
-
-        if self.work_folders:
-            from costmodel.tvm.meta_schedule.datasets import read_work_folder
-
-            return (Featurized(read_work_folder(folder, self.strict)) for folder in self.work_folders)
-        if self._cluster:
-            start = self._cluster.caller(Featurizer(features, self.definitions.portable()))
-            pieces = (piece for path in self.paths for piece in read_pieces(path, self.physics))
-            return in_order(lambda piece: start(piece, origin(piece.path)), pieces, 2 * self._cluster.size)
-        featurizer = Featurizer(features, self.definitions)
-        return (featurizer.stretch(stretch, origin(stretch.parts[0].path)) for stretch in self._lowered)
+def _counted(chunks: Iterable[Featurized], logs: int) -> Iterator[Featurized]:
+    with progress("featurising") as report:
+        done = 0
+        for chunk in chunks:
+            report(done := done + chunk.last, logs, "logs")
+            yield chunk
 
 
 class Sources:
-    """All that one call reads. Making one starts a `LogReader`, so do it before anything that imports JAX."""
+    """All that one call reads."""
 
-    def __init__(self, logs: Logs, physics: bool = True, **reading: Unpack[Reading]) -> None:
+    def __init__(self, logs: Logs, read_work_folder: Callable[..., Dataset], **reading: Unpack[Reading]) -> None:
         for name in reading.keys() - Reading.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {name!r}")
         given = listed(logs)
@@ -101,21 +92,17 @@ class Sources:
         self.same_machine, self.strict = reading.get("same_machine", False), reading.get("strict", False)
         hardware = reading.get("hardware")
         self.hardware = None if hardware is None else load_hardware(hardware)
-        definitions = Definitions(listed(reading.get("tasks")), listed(reading.get("workloads")))
-        self._reader = LogReader(
-            [path for path in self.paths if not is_dataset(path)], definitions, physics, self.strict
-        )
+        self.definitions = Definitions(listed(reading.get("tasks")), listed(reading.get("workloads")))
+        self._read_work_folder = partial(read_work_folder, strict=self.strict)
 
-    def stream(self, features: "Features") -> Iterator["Dataset"]:
-        """Data sets of bounded size, in input order. It can be read once."""
-        from costmodel.datasets.disk.store import DatasetFolder
-        from costmodel.datasets.logs.problems import reported
-
+    def stream(self, features: Features) -> Iterator[Dataset]:
+        """Data sets of bounded size, in input order."""
+        featurizer, logs = Featurizer(features, self.definitions), [path for path in self.paths if not is_dataset(path)]
         if self.records:
-            yield from (stretch.data for stretch in reported(self._of_records(features), self.strict))
+            yield from (chunk.data for chunk in reported(self._of_records(featurizer), self.strict))
             return
-        stretches = self._reader.featurized(features, lambda path: Origin.of(path, self.hardware))
-        stretches = reported(stretches, self.strict, any(map(is_dataset, self.paths)))
+        chunks = featurized(logs, featurizer, partial(Origin.of, given=self.hardware), self._read_work_folder)
+        chunks = reported(chunks, self.strict, any(map(is_dataset, self.paths)))
         for path in self.paths:
             if is_dataset(path):
                 store = DatasetFolder(Path(path).parent)
@@ -123,24 +110,19 @@ class Sources:
                 own = store.description().features
                 yield from store.stream(own if own.needs_tvm else features, self.same_machine)
                 continue
-            for stretch in stretches:
-                yield stretch.data if self.same_machine else stretch.data.on(os.path.dirname(os.path.abspath(path)))
-                if stretch.last:
+            for chunk in chunks:
+                yield chunk.data if self.same_machine else chunk.data.on(os.path.dirname(os.path.abspath(path)))
+                if chunk.last:
                     break
-        next(stretches, None)  # its end may hold an error
+        next(chunks, None)  # its end may hold an error
 
-    def _of_records(self, features: "Features") -> Iterator["Featurized"]:
-        from costmodel.datasets.logs.featurizing import Featurizer
-
-        featurizer, origin = Featurizer(features, self._reader.definitions), Origin("", self.hardware)
+    def _of_records(self, featurizer: Featurizer) -> Iterator[Featurized]:
         for start in range(0, len(self.records), _AT_ONCE):
             lines = [(n, each.to_json()) for n, each in enumerate(self.records[start : start + _AT_ONCE], start + 1)]
-            yield featurizer(Piece(IN_MEMORY, physics=self._reader.physics, run=Run(lines)), origin)
+            yield featurizer(Piece(IN_MEMORY, needs=featurizer.needs, run=Run(lines)), Origin("", self.hardware))
 
-    def dataset(self, features: "Features") -> "Dataset":
+    def dataset(self, features: Features) -> Dataset:
         """All at once. The features of logs are then in memory; those of data sets stay on disk."""
-        from costmodel.datasets.dataset import Dataset
-
         parts, size = [], 0
         for data in self.stream(features):
             parts.append(data)

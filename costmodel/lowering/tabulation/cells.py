@@ -49,8 +49,8 @@ def order_of(nest: Nest) -> Order:
     return order
 
 
-def cells_of(state: State, nest: Nest, order: Order, target: Target, physics: bool) -> Cells:
-    """Without `physics`, the fields that only the `analytic` set reads are left blank, which saves time."""
+def cells_of(state: State, nest: Nest, order: Order, target: Target, analytic: bool) -> Cells:
+    """Without `analytic`, the fields that TVM's columns do not need are left blank, which saves time."""
     by_block = {block: rows_of(block) for block in order}
     rows = [row for group in by_block.values() for row in group]
     depth, stores = max(1, *(len(row.loops) for row in rows)), len(rows)
@@ -78,7 +78,7 @@ def cells_of(state: State, nest: Nest, order: Order, target: Target, physics: bo
     packed = packable(nest) if target.layout_rewrite else {}
     for n, row in enumerate(rows):
         _fill_store(cells, row, n)
-        _fill_buffers(cells, nest, row, n, physics)
+        _fill_buffers(cells, nest, row, n, analytic)
         cells.put("usage", n, stores, usage.get(row.block, ()))
         cells.set(n, scalarised=scalar[row.block], temporary=int(row.tensor not in state.graph.outputs))
         cells.put("packed", n * buffers, 1, [(tensor in packed) * target.layout_rewrite for tensor in row.accesses])
@@ -106,7 +106,7 @@ def _fill_store(cells: Cells, row: Row, n: int) -> None:
     cells.set(n, visible_loops=loops, visible_buffers=buffers)
 
 
-def _fill_buffers(cells: Cells, nest: Nest, row: Row, n: int, physics: bool) -> None:
+def _fill_buffers(cells: Cells, nest: Nest, row: Row, n: int, analytic: bool) -> None:
     depth, stores, buffers, *_ = cells.bucket
     values, start, plane = cells.values, cells.start, stores * buffers
     innermost = {loop.kind: loop for loop in row.loops}
@@ -123,7 +123,7 @@ def _fill_buffers(cells: Cells, nest: Nest, row: Row, n: int, physics: bool) -> 
             cells.put("span", dim * depth * plane + at, plane, access.spans(list(dict.fromkeys(indices)), depth))
         for level, (flag, stride) in access.strides(accesses, shape).items():
             values[start["uses"] + level * plane + at], values[start["stride"] + level * plane + at] = flag, stride
-        if not physics:
+        if not analytic:
             continue
         for loop, (reach, step) in walks.walk(accesses[0], allocated).items():
             cells.set(loop.depth * plane + at, reach=reach, step=step)

@@ -19,6 +19,9 @@ from costmodel.schedule.integers.tape import Tape
 from costmodel.schedule.sketch import Sketch, Structure
 from costmodel.schedule.state import State
 
+Given = dict[str, Any]
+"""By name, the rows `[schedule, row, column]` of the feature sets that are computed from sketches and not tables."""
+
 
 class SketchTables(NamedTuple):
     """`program` computes registers from knobs, and `varying` names one for each varying cell."""
@@ -60,6 +63,7 @@ class ScheduleTables(NamedTuple):
 
     bucket: Bucket
     cells: Any
+    given: Given
 
 
 class _DivergentError(Exception):
@@ -82,8 +86,8 @@ def _symbolic(structure: Structure) -> SketchTables:
     return SketchTables(bucket, registers, np.array(cells.values[count:], np.float32), program).padded(bucket.rounded())
 
 
-def family_tables(family: Family, physics: bool = True) -> FamilyTables:
-    """One lowering for all of a family's schedules, with no padding. `physics` is as for `cells_of`."""
+def family_tables(family: Family, analytic: bool = True) -> FamilyTables:
+    """One lowering for all of a family's schedules, with no padding. `analytic` is as for `cells_of`."""
     graph, target, steps = family.structure
     with np.errstate(over="raise", invalid="raise", divide="raise"):
         state = State(graph, steps, batch := Vectors(family.knobs))
@@ -96,35 +100,35 @@ def family_tables(family: Family, physics: bool = True) -> FamilyTables:
             order = order_of(nest)
         if family.size > 1 and any(block.widened for block in nest.blocks.values()):
             raise _DivergentError
-        cells = cells_of(state, nest, order, target, physics)
+        cells = cells_of(state, nest, order, target, analytic)
     number = {value: n for n, value in enumerate(dict.fromkeys([0, 1, *cells.values]))}
     numbers = np.fromiter(map(number.__getitem__, cells.values), np.int32, len(cells.values))
     return FamilyTables(cells.bucket, numbers, batch.table(list(number)))
 
 
-def lowered(placed: Placed, physics: bool = True) -> Iterator[tuple[np.ndarray, FamilyTables | CostModelError]]:
+def lowered(placed: Placed, analytic: bool = True) -> Iterator[tuple[np.ndarray, FamilyTables | CostModelError]]:
     """Positions with their tables. A family that cannot be lowered is halved until the schedule at fault is alone."""
     positions, family = placed
     try:
-        yield positions, family_tables(family, physics)
+        yield positions, family_tables(family, analytic)
     except _DivergentError:
         for row in range(family.size):
-            yield from lowered(Placed(positions[row : row + 1], family.select(slice(row, row + 1))), physics)
+            yield from lowered(Placed(positions[row : row + 1], family.select(slice(row, row + 1))), analytic)
     except (CostModelError, ArithmeticError) as error:
         if family.size > 1:
             for half in (slice(family.size // 2), slice(family.size // 2, None)):
-                yield from lowered(Placed(positions[half], family.select(half)), physics)
+                yield from lowered(Placed(positions[half], family.select(half)), analytic)
         elif isinstance(error, CostModelError):
             yield positions, error
         else:
             raise
 
 
-def all_lowered(families: Iterable[Placed], physics: bool = True) -> tuple[np.ndarray, list[FamilyTables]]:
+def all_lowered(families: Iterable[Placed], analytic: bool = True) -> tuple[np.ndarray, list[FamilyTables]]:
     """The families' tables, and the position of each of their schedules in turn. One that cannot be lowered raises."""
     positions, parts = [], []
     for placed in merged(families):
-        for at, tables in lowered(placed, physics):
+        for at, tables in lowered(placed, analytic):
             if isinstance(tables, CostModelError):
                 raise tables
             positions.append(at)
@@ -132,9 +136,10 @@ def all_lowered(families: Iterable[Placed], physics: bool = True) -> tuple[np.nd
     return np.concatenate(positions), parts
 
 
-def side_by_side(parts: Sequence[FamilyTables], size: int) -> ScheduleTables:
+def side_by_side(parts: Sequence[FamilyTables], size: int, given: Given) -> ScheduleTables:
     """The schedules of some families in one bucket, with the last one repeated until there are `size`."""
     blocks = [part.values.take(part.cells, 0) for part in parts]
     if missing := size - sum(part.size for part in parts):
         blocks.append(np.broadcast_to(blocks[-1][:, -1:], (len(blocks[0]), missing)))
-    return ScheduleTables(parts[0].bucket, np.concatenate(blocks, 1) if len(blocks) > 1 else blocks[0])
+    given = {name: np.resize(rows, (size, *rows.shape[1:])) for name, rows in given.items()}
+    return ScheduleTables(parts[0].bucket, np.concatenate(blocks, 1) if len(blocks) > 1 else blocks[0], given)

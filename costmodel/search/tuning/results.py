@@ -90,7 +90,7 @@ class Tuning:
 
     def plot(self, path: PathLike) -> None:
         """Draw the tuning curves, in the format of the file's suffix."""
-        kind = plot_format(path)
+        kind = files.plot_format(path)
         figure = require("matplotlib.figure", "plot").Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         for task in self.tasks:
@@ -101,15 +101,6 @@ class Tuning:
         axes.legend(fontsize="small", ncols=1 + len(self.tasks) // 12)
         with files.atomic(path) as file:
             figure.savefig(file, format=kind)
-
-
-def plot_format(path: PathLike) -> str:
-    """Fails before any work if the plot could not be made."""
-    kind = Path(path).suffix[1:].lower() or "png"
-    if kind not in require("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes():
-        raise CostModelError(f"{path}: cannot draw that kind of file. End its name in .png, .svg or .pdf.")
-    files.check_output(path, "plot")
-    return kind
 
 
 def all_failed(tasks: Sequence[Trials]) -> str:
