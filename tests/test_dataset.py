@@ -176,7 +176,7 @@ def test_after_kill_9_finished_logs_are_kept_and_the_rerun_completes(logs, build
     assert "did not finish" in caplog.text
     assert build(logs)["featurised"] == 3
     agrees(logs)
-    assert sum(path.is_file() for path in (tmp_path / "set").rglob("*")) == 2 + 3 * 4
+    assert sum(path.is_file() for path in (tmp_path / "set").rglob("*") if path.name != ".lock") == 1 + 3 * 4
 
 
 def test_ctrl_c_during_an_update_leaves_each_log_old_or_new(logs, build, agrees, tmp_path, monkeypatch):

@@ -149,7 +149,7 @@ def test_the_command_explains_the_fastest_record_and_compares_two(log):
     [
         ({"lines": [1, 2, 1]}, "two to compare"),
         ({"lines": [9]}, "log.json:9: there is no record"),
-        ({"plot": "plot.txt"}, "must end in .png"),
+        ({"plot": "plot.txt"}, "End its name in .png"),
         ({"hardware": "v100"}, "is a GPU"),
     ],
 )

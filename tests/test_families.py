@@ -46,10 +46,10 @@ class OneBucket:
 def assert_as_if_alone(schedules):
     hardware = "v100" if schedules[0].sketch.target.gpu else "epyc-zen3"
 
-    def rows(machine, parts):
-        return extract.rows_of_families(EVERYTHING, OneBucket(), machine, parts)
+    def rows(machine, parts, given=None):
+        return extract.rows_of_families(EVERYTHING, OneBucket(), machine, parts, {})
 
-    together = extract.by_target(rows, EVERYTHING, families_of(schedules), hardware)
+    together = extract.by_target(rows, EVERYTHING, families_of(schedules), (), hardware)
     one_by_one = [
         tabulate.family_tables(Family.of(each.sketch.structure, np.array([each.knobs], int))) for each in schedules
     ]

@@ -71,7 +71,7 @@ def checked(tensors: Sequence[Tensor], arrays: Sequence[Any]) -> list[np.ndarray
 def evaluate(graph: Graph, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
     """The arrays of `graph.outputs`, from those of `graph.inputs`.
 
-    >>> from costmodel.graph.workloads import workload
+    >>> from costmodel import workload
     >>> evaluate(workload("reduce", shape=(2, 2)), np.float32([[1, 2], [3, 4]]))[0].tolist()
     [3.0, 7.0]
     """

@@ -17,9 +17,7 @@ from costmodel.measure.results import Measurement
 GRAPH = workload("matmul", n=16, m=16, k=16)
 SCRIPT = """
 import os, signal, sys
-from costmodel import workload
-from costmodel.api.collect import collect
-from costmodel.measure import Measurement
+from costmodel import Measurement, collect, workload
 
 def runner(schedules):
     for n, _ in enumerate(schedules):
