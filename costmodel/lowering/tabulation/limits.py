@@ -82,14 +82,19 @@ def kernel_usage(root: Block, scalar: dict[Block, Value]) -> Usage[Value]:
     )
 
 
-def exceeded(nest: Nest, target: Target) -> list[str]:
-    """Each limit that a schedule breaks, in words; none on a CPU."""
-    if not target.gpu:
-        return []
+def demands(nest: Nest, target: Target) -> list[tuple[str, str, Value, Value]]:
+    """For each limit of each GPU kernel: the kernel's name, the limit's, the amount used and the amount allowed."""
     scalar = {block: scalarised(block, Counter(block, stored_values(block.op)[0])) for block in nest.blocks.values()}
     return [
-        f"{root.stage.name}: {name.replace('_', ' ')} {used}, over the limit of {most}"
+        (root.stage.name, name.replace("_", " "), used, most)
         for root in nest.roots
         for name, used, most in zip(Usage._fields, kernel_usage(root, scalar), allowance(target))
-        if less(most, used)
+    ]
+
+
+def exceeded(nest: Nest, target: Target) -> list[str]:
+    """Each limit that a schedule breaks, in words; none on a CPU."""
+    rows = demands(nest, target) if target.gpu else []
+    return [
+        f"{kernel}: {name} {used}, over the limit of {most}" for kernel, name, used, most in rows if less(most, used)
     ]

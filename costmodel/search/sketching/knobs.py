@@ -9,7 +9,7 @@ from costmodel.errors import CostModelError
 from costmodel.schedule.knobs import UNROLL_DEPTHS, groups_of
 from costmodel.schedule.lattice import Group, Lattice, lattice_of
 from costmodel.schedule.sketch import Sketch, Structure
-from costmodel.search.sketching.usage import Usage
+from costmodel.search.sketching.usage import Demands
 
 Knobs = Int[np.ndarray, "count knobs"]
 Places = Float[np.ndarray, "count knobs"]
@@ -27,7 +27,7 @@ class Domain:
         self.unrolls = [n for n, knob in enumerate(sketch.knobs) if knob.kind == "unroll"]
         self.groups = groups_of(sketch)
         self.lattice = _lattice(self.groups, self.size)
-        self.usage = Usage(sketch)
+        self.usage = Demands(sketch)
 
     def draw(self, count: int, rng: np.random.Generator) -> Knobs:
         """Uniform over each split's factorisations, whatever the hardware's limits."""

@@ -1,48 +1,29 @@
-"""What a GPU sketch uses of its target's limits, for many rows of integer knobs at once and without JAX."""
+"""What a GPU sketch uses of its target's limits, by a register program that computes nothing else."""
 
-from collections.abc import Callable
-
+import jax
 import numpy as np
 
+from costmodel.features.core import registers
+from costmodel.features.core.batching import in_chunks
+from costmodel.features.core.compiling import jitted
 from costmodel.lowering.lower import lower
-from costmodel.lowering.tabulation import limits
-from costmodel.lowering.tabulation.counts import Counter
-from costmodel.schedule.integers import tape
-from costmodel.schedule.integers.scalar import Value
-from costmodel.schedule.integers.tape import Symbol
-from costmodel.schedule.rewrites import stored_values
+from costmodel.lowering.tabulation.limits import demands
+from costmodel.lowering.tabulation.program import Program, assemble
 from costmodel.schedule.sketch import Sketch
 
-_INSTRUCTIONS: dict[int, Callable[..., np.ndarray]] = {
-    tape.FMA: lambda a, b, c: a * b + c,
-    tape.MIN: np.minimum,
-    tape.MAX: np.maximum,
-    tape.CEILDIV: lambda a, b: np.ceil(a / np.maximum(b, 1)),
-    tape.CHOOSE: np.where,
-    tape.EQUAL: lambda a, b: 1.0 * (a == b),
-    tape.LESS: lambda a, b: 1.0 * (a < b),
-    tape.DIVIDES: lambda a, b: 1.0 * (a % np.maximum(b, 1) == 0),
-    tape.GATE: lambda a: 1.0 * (a > 1),
-}
 
-
-class Usage:
+class Demands:
     """One column for each limit of each kernel: its name, the amount used and the amount allowed."""
 
     def __init__(self, sketch: Sketch) -> None:
-        self.tape, rows = sketch.tape, _demands(sketch) if sketch.target.gpu else []
-        self.names, self.used = [row[0] for row in rows], [row[1] for row in rows]
-        self.allowed = np.array([row[2] for row in rows], float)
+        rows = demands(lower(sketch.state), sketch.target) if sketch.target.gpu else []
+        self.names, self.allowed = [row[1] for row in rows], np.array([row[3] for row in rows], float)
+        if rows:
+            program, self._used = assemble(sketch.tape, [row[2] for row in rows])
+            self._program = program.padded(-(-len(program.constants) // 96) * 96, -(-len(program.code) // 24) * 24)
 
     def amounts(self, knobs: np.ndarray) -> np.ndarray:
-        known = dict(zip(self.tape.knobs, knobs.T.astype(float)))
-
-        def value(of: Value) -> np.ndarray | int:
-            if isinstance(of, Symbol) and of not in known:
-                known[of] = _INSTRUCTIONS[of.op](*map(value, of.args))
-            return of if isinstance(of, int) else known[of]  # type: ignore[index]
-
-        return np.array([np.broadcast_to(value(each), len(knobs)) for each in self.used]).reshape(-1, len(knobs)).T
+        return in_chunks(jitted(_registers, 1), self._program, knobs, 256)[:, self._used]
 
     def broken(self, knobs: np.ndarray) -> np.ndarray:
         return self.amounts(knobs) > self.allowed if self.names and len(knobs) else np.zeros((len(knobs), 0), bool)
@@ -57,9 +38,5 @@ class Usage:
         )
 
 
-def _demands(sketch: Sketch) -> list[tuple[str, Value, Value]]:
-    nest = lower(sketch.state)
-    flags = {b: limits.scalarised(b, Counter(b, stored_values(b.op)[0])) for b in nest.blocks.values()}
-    names = [name.replace("_", " ") for name in limits.Usage._fields]
-    allowed = limits.allowance(sketch.target)
-    return [row for root in nest.roots for row in zip(names, limits.kernel_usage(root, flags), allowed)]
+def _registers(program: Program, knobs: jax.Array) -> jax.Array:
+    return registers.run(program, knobs).T
