@@ -11,8 +11,8 @@ from typing import Any
 
 from costmodel.hardware.host import host_hardware
 from costmodel.measure import worker
+from costmodel.measure.results import RUN_TIMEOUT
 
-RUN_TIMEOUT = 7
 _MOST_KERNELS = 500
 """Libraries cannot safely be unloaded, so the process is replaced now and then."""
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from costmodel.errors import CostModelError
+from costmodel.measure.worker import RUN_ERROR
 from costmodel.schedule.sketch import Schedule
 
-_CRASH, _UNKNOWN = 4, 8
+INVALID, COMPILE_ERROR, BUILD_TIMEOUT, RUN_TIMEOUT, UNKNOWN = 1, 2, 6, 7, 8
 _LONGEST = 1e10
 """Seconds. A log writes this for a failure."""
 
@@ -19,8 +20,7 @@ _LONGEST = 1e10
 class Measurement(NamedTuple):
     """`costs` are seconds a call, one a repeat, and `seconds` is the wall time that the measurement took.
 
-    `error` is Ansor's code: 0 success, 1 invalid schedule, 2 compile error, 4 crash, 5 wrong answer, 6 build time-out,
-    7 run time-out, 8 any other failure. A failure has no costs, and a `message`.
+    `error` is 0 or another of Ansor's codes, which docs/kernels.md lists. A failure has no costs, and a `message`.
     """
 
     costs: tuple[float, ...]
@@ -81,7 +81,7 @@ def understood(result: Any) -> Measurement:
     error, reason = _error(result.error)
     costs = () if error else _numbers("costs", result.costs)
     if not (error or (all(0 <= cost < _LONGEST for cost in costs) and any(costs))):
-        error, reason, costs = _UNKNOWN, f"no usable time in costs={reprlib.repr(costs)}", ()
+        error, reason, costs = UNKNOWN, f"no usable time in costs={reprlib.repr(costs)}", ()
     seconds = sum(_numbers("seconds", getattr(result, "seconds", None)))
     message = getattr(result, "message", None)
     message = ": ".join(filter(None, [reason, "" if message is None else str(message)]))
@@ -92,16 +92,16 @@ def _error(given: Any) -> tuple[int, str]:
     """Ansor's code, and what was given if that was another. A process that a signal ended has a negative status."""
     code = given.item() if getattr(given, "shape", None) == () else given
     if code is None or isinstance(code, bool):
-        return _UNKNOWN if code else 0, ""
+        return UNKNOWN if code else 0, ""
     if not isinstance(code, numbers.Real) or code % 1 != 0:
         raise CostModelError(
             f"The runner gave error={reprlib.repr(given)}. Give 0 for a success, or a code from 1 to 8, such as 4 for "
             "a crash. Put any text in `message`."
         )
     number = int(code)  # type: ignore[call-overload]
-    if 0 <= number <= _UNKNOWN:
+    if 0 <= number <= UNKNOWN:
         return number, ""
-    return _CRASH if number < 0 else _UNKNOWN, f"the runner gave error={number}"
+    return RUN_ERROR if number < 0 else UNKNOWN, f"the runner gave error={number}"
 
 
 def _numbers(field: str, given: Any) -> tuple[float, ...]:

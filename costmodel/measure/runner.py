@@ -1,21 +1,20 @@
-"""Measuring schedules: the interface that any runner has, and the one that builds and times C on this machine."""
+"""The runner that builds and times C on this machine."""
 
 import contextlib
 import itertools
 import math
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from costmodel.codegen.source import Packer, check_cpu, generate
 from costmodel.errors import CostModelError
 from costmodel.graph.graph import Graph
-from costmodel.hardware.host import host_hardware
 from costmodel.measure.child import Child
 from costmodel.measure.compiler import (
     CompileError,
@@ -26,16 +25,13 @@ from costmodel.measure.compiler import (
     scratch_folder,
 )
 from costmodel.measure.reference import Inputs, reference
-from costmodel.measure.results import Measurement
+from costmodel.measure.results import BUILD_TIMEOUT, COMPILE_ERROR, INVALID, Measurement
+from costmodel.measure.timing import BatchRunner
 from costmodel.schedule.sketch import Schedule
 
-_INSTANTIATION_ERROR, _COMPILE_ERROR, _BUILD_TIMEOUT = 1, 2, 6
 _KEPT_GRAPHS = 32
 _SETTLE_SECONDS = 0.15
 """How long the threads of NumPy's BLAS may spin after their work, which would halve a kernel's speed."""
-
-_BUILDS_A_JOB = 8
-"""How far building runs ahead of timing, which is the work that an interruption wastes."""
 
 
 class _Built(NamedTuple):
@@ -44,7 +40,7 @@ class _Built(NamedTuple):
     seconds: float
 
 
-class CRunner:
+class CRunner(BatchRunner):
     """Builds kernels on `jobs` cores, then checks and times them one at a time in a child process.
 
     Each of `repeats` calls the kernel for about `repeat_seconds`. A kernel that is `cutoff` times slower than the best
@@ -63,12 +59,8 @@ class CRunner:
         jobs: int | None = None,
         inputs: Inputs | None = None,
     ) -> None:
-        self.repeats, self.repeat_seconds, self.cutoff = repeats, repeat_seconds, cutoff
-        self.timeout, self.build_timeout = timeout, build_timeout
-        self.jobs = host_hardware().cores if jobs is None else jobs
-        for name, value in vars(self).items():
-            if not (0 < value < 1e6 or (name == "cutoff" and value > 0)):
-                raise CostModelError(f"The runner's {name} is {value!r}. Give a positive number below a million.")
+        self.cutoff = cutoff
+        super().__init__(repeats, repeat_seconds, timeout, build_timeout, jobs)
         self.inputs = inputs
         self._child, self._numbers = Child(), itertools.count()
         self._folder: Any = None
@@ -76,12 +68,6 @@ class CRunner:
         self._references: dict[Graph, dict[str, Any]] = {}
         self._best: weakref.WeakKeyDictionary[Graph, float] = weakref.WeakKeyDictionary()
         weakref.finalize(self, self._child.stop)
-
-    def __call__(self, schedules: Sequence[Schedule]) -> Iterator[Measurement]:
-        schedules = list(schedules)
-        for schedule in schedules:
-            check_cpu(schedule)
-        return self._measurements(schedules, find_compiler())
 
     def close(self) -> None:
         """End the child process and delete the temporary files. A later call starts afresh."""
@@ -91,39 +77,35 @@ class CRunner:
             self._folder.cleanup()
             self._folder = None
 
-    def __enter__(self) -> Self:
-        return self
+    def _check(self, schedules: list[Schedule]) -> None:
+        for schedule in schedules:
+            check_cpu(schedule)
+        self._compiler = find_compiler()
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _measurements(self, schedules: list[Schedule], compiler: Sequence[str]) -> Iterator[Measurement]:
-        size = self.jobs * _BUILDS_A_JOB
-        for batch in (schedules[n : n + size] for n in range(0, len(schedules), size)):
-            self._child.start()
-            for graph in list(dict.fromkeys(schedule.sketch.graph for schedule in batch))[:_KEPT_GRAPHS]:
-                with contextlib.suppress(CostModelError):  # it is raised again if a kernel of this graph builds
-                    self._reference(graph)
-            paths = [self._path(".so") for _ in batch]
-            with ThreadPoolExecutor(self.jobs) as pool:
-                builds = list(pool.map(self._build, batch, paths, itertools.repeat(compiler)))
-            for schedule, built in zip(batch, builds):
-                yield built if isinstance(built, Measurement) else self._time(schedule.sketch.graph, built)
+    def _batch(self, schedules: list[Schedule]) -> Iterator[Measurement]:
+        self._child.start()
+        for graph in list(dict.fromkeys(schedule.sketch.graph for schedule in schedules))[:_KEPT_GRAPHS]:
+            with contextlib.suppress(CostModelError):  # it is raised again if a kernel of this graph builds
+                self._reference(graph)
+        with ThreadPoolExecutor(self.jobs) as pool:
+            builds = list(pool.map(self._build, schedules, [self._path(".so") for _ in schedules]))
+        for schedule, built in zip(schedules, builds):
+            yield built if isinstance(built, Measurement) else self._time(schedule.sketch.graph, built)
 
     def _path(self, suffix: str) -> Path:
         self._folder = self._folder or scratch_folder()
         return Path(self._folder.name, f"{next(self._numbers)}{suffix}")
 
-    def _build(self, schedule: Schedule, library: Path, compiler: Sequence[str]) -> _Built | Measurement:
+    def _build(self, schedule: Schedule, library: Path) -> _Built | Measurement:
         start = time.perf_counter()
         try:
             code, packers = generate(schedule, "kernel")
         except CostModelError as error:
-            return Measurement((), _INSTANTIATION_ERROR, time.perf_counter() - start, str(error))
+            return Measurement((), INVALID, time.perf_counter() - start, str(error))
         try:
-            compile_library(compiler, code.source, library, self.build_timeout)
+            compile_library(self._compiler, code.source, library, self.build_timeout)
         except CompileError as error:
-            number = _BUILD_TIMEOUT if isinstance(error, CompileTimeoutError) else _COMPILE_ERROR
+            number = BUILD_TIMEOUT if isinstance(error, CompileTimeoutError) else COMPILE_ERROR
             return Measurement((), number, time.perf_counter() - start, str(error))
         return _Built(library, packers, time.perf_counter() - start)
 

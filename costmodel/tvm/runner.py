@@ -4,10 +4,10 @@ import os
 import shutil
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -20,16 +20,14 @@ from costmodel.hardware.host import host_hardware
 from costmodel.lowering.layout import packings
 from costmodel.lowering.lower import nest_of
 from costmodel.measure.reference import Inputs, reference
-from costmodel.measure.results import Measurement
+from costmodel.measure.results import BUILD_TIMEOUT, COMPILE_ERROR, INVALID, RUN_TIMEOUT, Measurement
+from costmodel.measure.timing import BatchRunner
 from costmodel.measure.worker import RUN_ERROR, WRONG_ANSWER, mismatch
 from costmodel.schedule.sketch import Schedule
 from costmodel.tvm.building import TIMED_OUT, Builder
 from costmodel.tvm.exporting import export_schedule
 from costmodel.tvm.targets import export_target, reason
 from costmodel.tvm.workloads import arguments
-
-_INVALID, _COMPILE_ERROR, _BUILD_TIMEOUT, _RUN_TIMEOUT = 1, 2, 6, 7
-_BUILDS_A_JOB = 8
 
 
 class _Job(NamedTuple):
@@ -44,7 +42,7 @@ class _Job(NamedTuple):
     repeat_seconds: float
 
 
-class Runner:
+class Runner(BatchRunner):
     """Builds schedules with TVM on `jobs` cores, checks each against NumPy, and times it: a runner for `tune`.
 
     Each of `repeats` calls the kernel for about `repeat_seconds`. `timeout` bounds a kernel's check and timing, and
@@ -62,25 +60,18 @@ class Runner:
         jobs: int | None = None,
         inputs: Inputs | None = None,
     ) -> None:
-        self.repeats, self.repeat_seconds, self.timeout = repeats, repeat_seconds, timeout
-        self.build_timeout, self.jobs = build_timeout, host_hardware().cores if jobs is None else jobs
-        for name, value in vars(self).items():
-            if not 0 < value < 1e6:
-                raise CostModelError(f"The runner's {name} is {value!r}. Give a positive number below a million.")
+        super().__init__(repeats, repeat_seconds, timeout, build_timeout, jobs)
         self._builder: Any = None
         self._child = PopenWorker(_start, (host_hardware().cores,))
         weakref.finalize(self, self._child.kill)
         self._reference = lru_cache(maxsize=4)(partial(reference, given=inputs))
 
-    def __call__(self, schedules: Sequence[Schedule]) -> Iterator[Measurement]:
-        schedules = list(schedules)
+    def _check(self, schedules: list[Schedule]) -> None:
         for target in {schedule.sketch.target for schedule in schedules}:
             if target.gpu and not (tvm.runtime.enabled(target.kind) and tvm.runtime.device(target.kind).exist):
                 raise CostModelError(
                     f"TVM finds no {target.kind} device here. Measure on a machine with one, or give your own runner."
                 )
-        size = self.jobs * _BUILDS_A_JOB
-        return (each for n in range(0, len(schedules), size) for each in self._batch(schedules[n : n + size]))
 
     def close(self) -> None:
         """End the child processes. A later call starts new ones."""
@@ -89,12 +80,6 @@ class Runner:
         if self._builder is not None:
             self._builder.close()
             self._builder = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _batch(self, schedules: list[Schedule]) -> Iterator[Measurement]:
         start, refusals, inputs = time.perf_counter(), {}, {}
@@ -111,10 +96,10 @@ class Runner:
         try:
             for n, schedule in enumerate(schedules):
                 if n in refusals:
-                    yield Measurement((), _INVALID, share, refusals[n])
+                    yield Measurement((), INVALID, share, refusals[n])
                 elif built[n].artifact_path is None:
                     message = str(built[n].error_msg)
-                    code = _BUILD_TIMEOUT if message.startswith(TIMED_OUT) else _COMPILE_ERROR
+                    code = BUILD_TIMEOUT if message.startswith(TIMED_OUT) else COMPILE_ERROR
                     yield Measurement((), code, share, reason(message))
                 else:
                     start = time.perf_counter()
@@ -139,7 +124,7 @@ class Runner:
             self._child.send(_measure, (job,), timeout=self.timeout)
             return self._child.recv()
         except TimeoutError:
-            return Measurement((), _RUN_TIMEOUT, message=f"the kernel was stopped after {self.timeout:g} s")
+            return Measurement((), RUN_TIMEOUT, message=f"the kernel was stopped after {self.timeout:g} s")
         except Exception as error:  # a crash, or whatever TVM's runtime raised
             if target.gpu:  # a process cannot use a GPU after a fault on it
                 self._child.kill()

@@ -9,10 +9,10 @@ from costmodel.errors import CostModelError
 from costmodel.features.sets import FROM_TVM
 from costmodel.files import PathLike
 from costmodel.formats.work_folder import FAILED, RECORDS, file_of, seconds
+from costmodel.measure.results import UNKNOWN
 from costmodel.tvm.meta_schedule.folders import read_entries
 from costmodel.tvm.meta_schedule.stores import context_for, store_rows
 
-_UNKNOWN_ERROR = 8
 _BATCH = 256
 
 
@@ -29,7 +29,7 @@ def read_work_folder(folder: PathLike, strict: bool = False) -> Dataset:
     if not lines:
         raise CostModelError(f"{path}:1: holds no records that TVM can read. Give the folder of a tuning run.")
     data = Dataset.of(FROM_TVM, matrices, list(map(seconds, costs)), tasks, path, lines)
-    data.records["error"] = [_UNKNOWN_ERROR * any(cost >= FAILED for cost in each) for each in costs]
+    data.records["error"] = [UNKNOWN * any(cost >= FAILED for cost in each) for each in costs]
     return data
 
 
