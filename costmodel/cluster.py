@@ -69,9 +69,9 @@ class Cluster:
     @contextmanager
     def alone_on(self, node: dict[str, Any], resident: Any) -> Iterator[Callable[..., Any]]:
         """Put an object on a node, once all its processors are free. Gives a function that calls a method by name."""
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        there = require("ray.util.scheduling_strategies", "ray").NodeAffinitySchedulingStrategy(
+            node["NodeID"], soft=False
+        )
         resources = {"num_cpus": node["Resources"]["CPU"], "num_gpus": node["Resources"].get("GPU", 0)}
         actor = self._ray.remote(_Resident).options(scheduling_strategy=there, **resources).remote(resident)
         try:

@@ -51,6 +51,6 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise CostModelError(
-            f"This needs {module.partition('.')[0]}, which did not import ({error}). "
+            f"This needs {error.name or module}, which did not import ({error}). "
             f'In your clone of costmodel, run: pip install ".[{extra}]"'
         ) from error

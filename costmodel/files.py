@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+import filelock
+
 from costmodel.errors import CostModelError, require
 
 PathLike = str | os.PathLike[str]
@@ -163,8 +165,6 @@ def claimed(folder: Path, transient: bool = False) -> Iterator[None]:
 
     A `transient` folder is removed afterwards, if it is empty.
     """
-    import filelock
-
     lock = filelock.FileLock(folder / ".lock", blocking=False)
     with resumable(folder):
         folder.mkdir(parents=True, exist_ok=True)

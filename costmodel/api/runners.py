@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
-from costmodel.errors import CostModelError, suggestion
+from costmodel.errors import CostModelError, require, suggestion
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.host import host_hardware, host_target
 from costmodel.hardware.target import Target
@@ -27,9 +27,7 @@ def runner_for(runner: Runner | str, hardware: Hardware, inputs: Inputs | None =
             raise CostModelError("`inputs` are for the runners named 'c' and 'tvm'. Give your own runner its own.")
         return runner
     if runner == "tvm":
-        from costmodel.tvm import Runner as TvmRunner
-
-        return TvmRunner(inputs=inputs)
+        return require("costmodel.tvm", "tvm").Runner(inputs=inputs)
     if runner != "c":
         raise CostModelError(f"There is no runner {runner!r}. {suggestion(runner, ['c', 'tvm'])}")
     if hardware.kind != "cpu":

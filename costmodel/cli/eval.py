@@ -12,23 +12,19 @@ from costmodel.datasets.labels import labeller
 _COLUMNS = ("records", "pairwise", "top1", "top5", "kendall_tau", "recall@5")
 
 
+@options.reads_logs
 def command(
     model: options.ModelFile,
     logs: options.Logs = None,
     network: Annotated[
         list[Path] | None, typer.Option(metavar="TASK.pkl", help="Add this network's weighted score; may be repeated.")
     ] = None,
-    tasks: options.Tasks = None,
-    workloads: options.Workloads = None,
-    lists: options.Lists = None,
-    hardware: options.Machine = None,
-    same_machine: options.SameMachine = False,
-    strict: options.Strict = False,
     json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """Judge a model's ranking against measured times."""
-    result = costmodel.evaluate(model, logs, network=network, **options.reading(locals()))
-    emit(result) if json else show(result, labeller([*(tasks or ()), *(network or ())]))
+    result = costmodel.evaluate(model, logs, network=network, **reading)
+    emit(result) if json else show(result, labeller([*(reading["tasks"] or ()), *(network or ())]))
 
 
 def show(result: dict[str, Any], label: Callable[[str], str]) -> None:

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -7,6 +7,7 @@ from costmodel.cli.common import options
 from costmodel.errors import log
 
 
+@options.reads_logs
 def command(
     logs: options.Logs = None,
     *,
@@ -14,18 +15,13 @@ def command(
     sets: options.Sets = None,
     buffers: options.Buffers = None,
     cache_line: options.CacheLine = None,
-    tasks: options.Tasks = None,
-    workloads: options.Workloads = None,
-    lists: options.Lists = None,
-    hardware: options.Machine = None,
-    same_machine: options.SameMachine = False,
-    strict: options.Strict = False,
+    **reading: Any,
 ) -> None:
     """Write every record's per-store features."""
     from costmodel.api.features import write_features
 
     arrays = write_features(
-        logs, output, sets or "ansor", {"buffers": buffers or 5, "cache_line": cache_line}, **options.reading(locals())
+        logs, output, sets or "ansor", {"buffers": buffers or 5, "cache_line": cache_line}, **reading
     )
     (records, stores), columns = arrays["mask"].shape, len(arrays["names"])
     invalid = int((~arrays["mask"].any(1)).sum())

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -7,22 +7,18 @@ from costmodel.cli.common.output import emit, say, table
 from costmodel.datasets.labels import labeller
 
 
+@options.reads_logs
 def command(
     model: options.ModelFile,
     logs: options.Logs = None,
     top: Annotated[int, typer.Option(min=1, help="Rows a task in the table; --json gives every record.")] = 5,
-    tasks: options.Tasks = None,
-    workloads: options.Workloads = None,
-    lists: options.Lists = None,
-    hardware: options.Machine = None,
-    same_machine: options.SameMachine = False,
-    strict: options.Strict = False,
     json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """Score and rank schedules, without reading their measured times."""
     from costmodel.api.rank import ranked
 
-    rows = ranked(model, logs, **options.reading(locals()))
+    rows = ranked(model, logs, **reading)
     if json:
         for row in rows:
             emit(row)
@@ -31,7 +27,7 @@ def command(
     for row in rows:
         if row["rank"] <= top:
             best.setdefault((row["task"], row["file"]), []).append(row)
-    label = labeller(tasks)
+    label = labeller(reading["tasks"])
     for (task, file), own in best.items():
         columns = [name for name in ("rank", "line", "score", "uncertainty") if name in own[0]]
         say(f"{label(task)}\n{file}")

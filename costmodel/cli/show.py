@@ -17,6 +17,7 @@ class StepsApi(StrEnum):
     te = "te"
 
 
+@options.reads_logs
 def command(
     paths: Annotated[
         list[Path] | None, typer.Argument(metavar="FILES...", help="Task files (.pkl), logs or folders.")
@@ -26,17 +27,14 @@ def command(
         StepsApi | None, typer.Option(help="With --line: print only the steps, for this package or for TVM's te.")
     ] = None,
     sets: options.Sets = None,
-    tasks: options.Tasks = None,
-    workloads: options.Workloads = None,
-    lists: options.Lists = None,
-    hardware: options.Machine = None,
-    same_machine: options.SameMachine = False,
-    strict: options.Strict = False,
     json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """Show a task file's graphs, a log's tasks, or one record's loop nest and features."""
-    items = costmodel.describe(paths, line, sets or "ansor", **options.reading(locals()))
-    label = labeller([*(tasks or ()), *(path for path in paths or () if path.suffix.lower() in (".pkl", ".pickle"))])
+    items = costmodel.describe(paths, line, sets or "ansor", **reading)
+    label = labeller(
+        [*(reading["tasks"] or ()), *(path for path in paths or () if path.suffix.lower() in (".pkl", ".pickle"))]
+    )
     for item in items:
         if json:
             emit(item)

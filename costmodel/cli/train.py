@@ -8,6 +8,7 @@ from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say
 
 
+@options.reads_logs
 def command(
     logs: options.Logs = None,
     *,
@@ -21,13 +22,8 @@ def command(
     ] = None,
     processes: Annotated[int | None, typer.Option(min=1, help="How many processes train together.")] = None,
     process_id: Annotated[int | None, typer.Option(min=0, help="This one's number, from 0.")] = None,
-    tasks: options.Tasks = None,
-    workloads: options.Workloads = None,
-    lists: options.Lists = None,
-    hardware: options.Machine = None,
-    same_machine: options.SameMachine = False,
-    strict: options.Strict = False,
     json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """Train a model on measured records. Run it again to resume."""
     leads = True
@@ -36,7 +32,7 @@ def command(
 
         leads = join(coordinator or "", processes, process_id)
     settings: dict[str, Any] = {"config": config, "seed": seed, "init": init, "checkpoint_seconds": checkpoint_seconds}
-    info = costmodel.train(logs, output=output, **settings, **options.reading(locals())).info
+    info = costmodel.train(logs, output=output, **settings, **reading).info
     if not leads:
         return
     figures = [

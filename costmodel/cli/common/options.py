@@ -59,6 +59,19 @@ def operator(name: str, pairs: list[str] | None) -> Any:
     return workload(name, **found)
 
 
-def reading(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Of a command's `locals()`, the options that say how to read logs."""
-    return {name: arguments[name] for name in ("tasks", "workloads", "lists", "hardware", "same_machine", "strict")}
+def _reading(
+    tasks: Tasks = None,
+    workloads: Workloads = None,
+    lists: Lists = None,
+    hardware: Machine = None,
+    same_machine: SameMachine = False,
+    strict: Strict = False,
+) -> None: ...
+
+
+def reads_logs(command: Any) -> Any:
+    """Give a command the options that say how to read logs. They arrive as its `**reading`."""
+    own, shared = (list(inspect.signature(each).parameters.values()) for each in (command, _reading))
+    command.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in own[:-1] + shared])
+    command.__annotations__ |= _reading.__annotations__
+    return command
