@@ -1,6 +1,5 @@
 """A shard: some records with their features, as two `.npy` files that are written once and never changed."""
 
-import os
 import uuid
 from functools import lru_cache
 from pathlib import Path
@@ -48,8 +47,7 @@ class Shard(msgspec.Struct, frozen=True):
         shard = cls(uuid.uuid4().hex, len(data), len(rows), tasks, data.hardware)
         for path, array in zip(shard.paths(folder), (rows, data.records.astype(_RECORD))):
             with files.atomic(path) as file:
-                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
-                file.write(array.tobytes())
+                np.save(file, array)
         return shard
 
     def paths(self, folder: Path) -> tuple[Path, Path]:
@@ -59,13 +57,13 @@ class Shard(msgspec.Struct, frozen=True):
         """Its records are read now, and its rows only as they are asked for. `wanted` must be among the `stored`."""
         rows, path = self.paths(folder)
         try:
-            records = np.array(_mapped(path, _RECORD, (self.records,), _offset(path, _RECORD, (self.records,))), RECORD)
+            records = np.array(_mapped(path, _RECORD, (self.records,)), RECORD)
             start, stores, task = records["start"], records["stores"], records["task"]
             inside = (start >= 0) & (stores >= 0) & (start <= self.rows - stores) & (records["file"] == 0)
             if not (inside & (task >= 0) & (task < len(self.tasks))).all():
                 raise ValueError("a record points outside it")
             path, shape = rows, (self.rows, len(_names(stored)))
-            lazy = _Rows(rows, shape, _offset(rows, _ROW, shape), _columns(stored, wanted))
+            lazy = _Rows(rows, _mapped(rows, _ROW, shape), _columns(stored, wanted))
         except (OSError, ValueError) as error:
             raise damaged(path, error) from error
         return Dataset(wanted, lazy, records, [log], [TaskId(*task, "") for task in self.tasks], self.hardware)
@@ -82,38 +80,30 @@ def _columns(stored: Features, wanted: Features) -> np.ndarray | None:
     return None if stored.names == wanted.names else np.array([place[name] for name in wanted.names])
 
 
-def _offset(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> int:
-    """Where the numbers start, in a file that must hold just this array."""
-    with open(path, "rb") as file:
-        try:
-            np.lib.format.read_magic(file)
-            header = np.lib.format.read_array_header_1_0(file)
-        except Exception as error:  # NumPy's parser raises errors of many kinds
-            raise ValueError("its header cannot be read") from error
-        size = file.tell() + dtype.itemsize * int(np.prod(shape, dtype=object))
-        if header != (shape, False, dtype) or os.fstat(file.fileno()).st_size != size:
-            raise ValueError("it is not of the recorded size")
-        return file.tell()
+def _mapped(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> np.memmap:
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except Exception as error:  # NumPy's parser raises errors of many kinds
+        raise ValueError(error) from error
+    if (array.shape, array.dtype, array.offset + array.nbytes) != (shape, dtype, path.stat().st_size):
+        raise ValueError("it is not of the recorded size")
+    return array
 
 
-def _mapped(path: Path, dtype: np.dtype, shape: tuple[int, ...], offset: int) -> np.ndarray:
-    return np.asarray(np.memmap(os.fspath(path), dtype, "r", offset, shape)) if shape[0] else np.zeros(shape, dtype)
-
-
-_kept = lru_cache(maxsize=_MAPPED)(_mapped)
+_kept = lru_cache(maxsize=_MAPPED)(np.memmap)
 
 
 class _Rows:
-    def __init__(self, path: Path, shape: tuple[int, int], offset: int, columns: np.ndarray | None) -> None:
-        self._array, self._columns = (path, _ROW, shape, offset), columns
-        self.shape = shape if columns is None else (shape[0], len(columns))
+    def __init__(self, path: Path, mapped: np.memmap, columns: np.ndarray | None) -> None:
+        self._array, self._columns = (str(path), _ROW, "r", mapped.offset, mapped.shape), columns
+        self.shape = mapped.shape if columns is None else (len(mapped), len(columns))
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         try:
-            found = _kept(*self._array)[rows]
+            found = np.asarray(_kept(*self._array))[rows]
         except (OSError, ValueError) as error:
-            raise damaged(self._array[0], "it went while it was in use") from error
+            raise damaged(Path(self._array[0]), "it went while it was in use") from error
         return found if self._columns is None else found.take(self._columns, axis=1)
