@@ -1,26 +1,31 @@
-"""Where a training run has got to, and keeping that with Orbax."""
+"""Where a training run has got to, and keeping that with Orbax's checkpoint manager."""
 
 import hashlib
+import importlib
 import logging
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import msgspec
 import numpy as np
-import safetensors.numpy
+import optax
 
 from costmodel.datasets.dataset import Dataset
 from costmodel.errors import CostModelError, log
 from costmodel.model.model import Model
 from costmodel.training.recipe import Recipe
 
-VERSION = 1
+VERSION = 2
 _SPARE_BYTES = 1 << 20
+
+Arrays = dict[str, Any]
+"""The weights of `member0` and on; and of the member in training, its `weights`, its `best` and its `optimizer`."""
 
 
 class TrainingState(msgspec.Struct):
@@ -32,27 +37,6 @@ class TrainingState(msgspec.Struct):
     waited: int = 0
     losses: list[float] = []
     curves: list[list[dict[str, Any]]] = []
-
-
-class Checkpoint(NamedTuple):
-    """`arrays` are by group, then name: `member0` and on, and the last one's `weights`, `best` and `adam`."""
-
-    position: TrainingState
-    arrays: dict[str, dict[str, Any]]
-
-    def packed(self) -> bytes:
-        """For the other processes of a run."""
-        flat = {f"{group}/{name}": np.asarray(a) for group, own in self.arrays.items() for name, a in own.items()}
-        return msgspec.msgpack.encode((self.position, safetensors.numpy.save(flat)))
-
-    @classmethod
-    def unpacked(cls, packed: bytes) -> "Checkpoint":
-        position, flat = msgspec.msgpack.decode(packed, type=tuple[TrainingState, bytes])
-        arrays: dict[str, dict[str, Any]] = {}
-        for path, array in safetensors.numpy.load(flat).items():
-            group, _, name = path.partition("/")
-            arrays.setdefault(group, {})[name] = array
-        return cls(position, arrays)
 
 
 def run_digest(data: Dataset, recipe: Recipe, tasks: int, seed: int, init: Model | None) -> str:
@@ -75,6 +59,17 @@ def run_digest(data: Dataset, recipe: Recipe, tasks: int, seed: int, init: Model
     return digest.hexdigest()[:16]
 
 
+def optimizer_state(arrays: Arrays, fresh: optax.OptState) -> optax.OptState:
+    """From a checkpoint's leaves, if there are any. Version 1 held Adam's state by name."""
+    if adam := arrays.pop("adam", None):
+        moments = {
+            kind: {name: adam[f"{kind}.{name}"] for name in optax.tree_utils.tree_get(fresh, kind)}
+            for kind in ("mu", "nu")
+        }
+        return optax.tree_utils.tree_set(fresh, count=adam["count"], **moments)
+    return jax.tree.unflatten(jax.tree.structure(fresh), jax.tree.leaves(arrays.get("optimizer", fresh)))
+
+
 class Checkpoints:
     """The latest checkpoint of each run, in a subfolder named by its digest. One process alone uses this."""
 
@@ -82,45 +77,48 @@ class Checkpoints:
         self.folder, self.seconds = folder.absolute(), seconds
         self._run, self._saved = self.folder, time.monotonic()
 
-    def resume(self, digest: str) -> Checkpoint | None:
+    def resume(self, digest: str) -> tuple[TrainingState, Arrays] | None:
         """Begin the run of this digest. A checkpoint that cannot be read only costs the work that it held."""
         self._run, self._saved = self.folder / digest, time.monotonic()
         if others := [path for path in self.folder.glob("[!.]*") if path != self._run]:
             log.warning(f"{others[0]}: this checkpoint is of other records or settings. It is not used, and is kept.")
-        if not self._numbers():
+        if not self._run.exists():
             return None
-        path = self._run / str(self._numbers()[-1])
         try:
-            with _checkpointer() as checkpointer:
-                arrays = checkpointer.restore(path)
-                position = msgspec.convert(checkpointer.metadata(path).custom_metadata, TrainingState)
+            with self._manager() as (manager, handler):
+                if (last := manager.latest_step()) is None:
+                    return None
+                position = msgspec.convert(
+                    _orbax().metadata.get_step_metadata(path := self._run / str(last)).custom_metadata, TrainingState
+                )
+                arrays = handler.restore(path / ("default" if position.version > 1 else ""))
         except Exception as error:  # Orbax and TensorStore raise errors of many kinds
-            log.warning(f"{path}: this checkpoint is damaged ({str(error)[:120]}), so training starts afresh.")
+            log.warning(f"{self._run}: this checkpoint is damaged ({str(error)[:120]}), so training starts afresh.")
             return None
         if position.version > VERSION:
-            raise CostModelError(f"{path}: a later release wrote this checkpoint. Upgrade costmodel, or delete it.")
-        log.info(f"Going on from step {position.step} of member {len(position.curves)}, in {path}.")
-        return Checkpoint(position, arrays)
+            raise CostModelError(
+                f"{self._run}: a later release wrote this checkpoint. Upgrade costmodel, or delete it."
+            )
+        log.info(f"Going on from step {position.step} of member {len(position.curves)}, in {self._run}.")
+        return msgspec.structs.replace(position, version=VERSION), arrays
 
     @property
     def due(self) -> bool:
         return time.monotonic() - self._saved >= self.seconds
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        """Orbax writes under another name and renames. The earlier one goes only then, and a failure stops nothing."""
-        path = self._run / str(max(self._numbers(), default=0) + 1)
-        arrays = {group: {name: np.asarray(a) for name, a in own.items()} for group, own in checkpoint.arrays.items()}
+    def save(self, position: TrainingState, arrays: Arrays) -> None:
+        """A failure stops nothing, and leaves the earlier checkpoint."""
+        arrays = jax.tree.map(np.asarray, arrays | {"optimizer": jax.tree.leaves(arrays["optimizer"])})
         try:
             with tempfile.TemporaryFile(dir=self.folder) as probe:  # Orbax fails noisily, from many threads
-                probe.write(bytes(_SPARE_BYTES + sum(a.nbytes for own in arrays.values() for a in own.values())))
-            with _checkpointer() as checkpointer:
-                checkpointer.save(path, arrays, custom_metadata=msgspec.to_builtins(checkpoint.position))
+                probe.write(bytes(_SPARE_BYTES + sum(array.nbytes for array in jax.tree.leaves(arrays))))
+            self._run.mkdir(exist_ok=True)
+            with self._manager() as (manager, _):
+                manager.save((manager.latest_step() or 0) + 1, arrays, custom_metadata=msgspec.to_builtins(position))
         except Exception as error:
-            log.warning(f"{path}: cannot write a checkpoint ({str(error)[:120]}). Training goes on; free some space.")
-        kept = self._numbers()[-1:]
-        for other in self._run.glob("*"):
-            if other.name not in map(str, kept):
-                shutil.rmtree(other, ignore_errors=True)
+            log.warning(
+                f"{self._run}: cannot write a checkpoint ({str(error)[:120]}). Training goes on; free some space."
+            )
         self._saved = time.monotonic()
 
     def discard(self) -> None:
@@ -128,23 +126,21 @@ class Checkpoints:
         if self._run != self.folder:
             shutil.rmtree(self._run, ignore_errors=True)
 
-    def _numbers(self) -> list[int]:
-        return sorted(int(path.name) for path in self._run.glob("*") if path.name.isdecimal())
+    @contextmanager
+    def _manager(self) -> Iterator[tuple[Any, Any]]:
+        ocp, chatter = _orbax(), logging.getLogger("absl")
+        alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={jax.process_index()})
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, create=False, cleanup_tmp_directories=True, enable_async_checkpointing=False,
+            multiprocessing_options=alone,
+        )  # fmt: skip
+        with ExitStack() as stack:
+            stack.callback(chatter.setLevel, chatter.level)
+            chatter.setLevel(logging.CRITICAL)
+            yield stack.enter_context(ocp.CheckpointManager(self._run, item_handlers=handler, options=options)), handler
 
 
-@contextmanager
-def _checkpointer() -> Iterator[Any]:
-    """Orbax is imported only now, since that takes longer than a small run does."""
-    import jax
-    import orbax.checkpoint as ocp
-
-    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={jax.process_index()})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    chatter = logging.getLogger("absl")
-    level = chatter.level
-    chatter.setLevel(logging.CRITICAL)
-    try:
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            yield checkpointer
-    finally:
-        chatter.setLevel(level)
+def _orbax() -> Any:
+    """Imported only now, since that takes longer than a small run does."""
+    return importlib.import_module("orbax.checkpoint")

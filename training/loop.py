@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
+from flax import serialization
 
 from costmodel.datasets.batches import BatchSampler, comparable
 from costmodel.datasets.dataset import Dataset
@@ -15,10 +17,11 @@ from costmodel.model.design import Design, Weights
 from costmodel.model.model import Model
 from costmodel.model.provenance import trained_on
 from costmodel.training import metrics
-from costmodel.training.checkpoints import Checkpoint, Checkpoints, TrainingState, run_digest
+from costmodel.training.checkpoints import Checkpoints, TrainingState, optimizer_state, run_digest
 from costmodel.training.devices import Devices
+from costmodel.training.optimizer import adamw
 from costmodel.training.recipe import Recipe
-from costmodel.training.step import Rates, fresh_moments
+from costmodel.training.step import Rates
 from costmodel.training.step import step as take_step
 
 Progress = Callable[[int, int, str], None]
@@ -26,7 +29,6 @@ Progress = Callable[[int, int, str], None]
 
 _LEAST_SPREAD = 0.3
 _FEW_RECORDS = 4000
-_WARM_UP = 0.05
 _MOST_VALIDATION = 50_000
 _PENDING_LOSSES = 64
 
@@ -55,7 +57,8 @@ def fit(
         for member in range(max(len(run.position.curves) - 1, 0), count):
             for note in run.train(member):
                 if checkpoints and checkpoints.due:
-                    checkpoints.save(run.checkpoint())
+                    run.collect_losses()
+                    checkpoints.save(run.position, run.arrays)
                 if progress:
                     progress(member * run.steps + run.position.step, count * run.steps, note)
     members = [run.arrays[f"member{n}"] for n in range(count)]
@@ -88,11 +91,14 @@ class _Run:
         if tasks != settings.tasks:
             log.info(f"A step takes {tasks} tasks and not {settings.tasks}, to share among {devices.count} devices.")
         decay = settings.weight_decay * min(1.0, (_FEW_RECORDS / records) ** 0.25)
-        self.settings = msgspec.structs.replace(settings, weight_decay=decay, tasks=tasks)
+        self.settings = msgspec.structs.replace(settings, tasks=tasks)
         steps = round(settings.epochs * records / (tasks * settings.records))
         least = settings.fine_tune_steps if init and settings.fine_tune_steps is not None else settings.min_steps
         self.steps = min(max(steps, least), settings.max_steps)
         self.stores = max(int(data.records["stores"][own].max()) for own in self.groups)
+        rate = settings.learning_rate * (settings.fine_tune_rate if init else 1)
+        numbers = rate, decay, self.steps, settings.noise, settings.sharpness, settings.calibration
+        self.rates = Rates(*map(np.float32, numbers))
         self.position = TrainingState()
         self.arrays: dict[str, dict[str, Any]] = {}
         self._losses: list[Any] = []
@@ -100,12 +106,11 @@ class _Run:
     def resume(self, checkpoints: Checkpoints | None) -> None:
         self.devices.agree(digest := run_digest(self.data, self.recipe, self.settings.tasks, self.seed, self.init))
         found = checkpoints.resume(digest) if checkpoints else None
-        if packed := self.devices.leaders(found.packed() if found else b""):
-            self.position, self.arrays = Checkpoint.unpacked(packed)
-
-    def checkpoint(self) -> Checkpoint:
-        self._collect_losses()
-        return Checkpoint(self.position, self.arrays)
+        if packed := self.devices.leaders(
+            serialization.msgpack_serialize([msgspec.to_builtins(found[0]), found[1]]) if found else b""
+        ):
+            position, self.arrays = serialization.msgpack_restore(packed)
+            self.position = msgspec.convert(position, TrainingState)
 
     def train(self, member: int) -> Iterator[str]:
         """Yields the latest validation result after each step. It keeps the last weights that validated within the
@@ -121,24 +126,26 @@ class _Run:
             start = (
                 anchor if self.init else self.design.fresh(self.seed * count + member) | _statistics(self.data, groups)
             )
-            arrays |= {"weights": start, "best": start, "adam": fresh_moments(start)}
+            arrays |= {"weights": start, "best": start}
+            arrays.pop("optimizer", None)
             self.position = TrainingState(curves=[*self.position.curves, []])
-        anchor, arrays["weights"], arrays["adam"] = devices.copy((anchor, arrays["weights"], arrays["adam"]))
+        state = optimizer_state(arrays, jax.jit(adamw(1, 0, 1).init)(arrays["weights"]))
+        anchor, arrays["weights"], arrays["optimizer"] = devices.copy((anchor, arrays["weights"], state))
         sampler = BatchSampler(self.data, groups, self.stores, settings.tasks, settings.records, (self.seed, member))
         at, note = self.position, ""
         while (step := at.step) < self.steps and at.waited < settings.patience:
             batch = devices.split(sampler.batch(step, devices.share(settings.tasks)))
             draw = np.uint32(hash((self.seed, member, step)) % 2**32)
-            arrays["weights"], arrays["adam"], loss = take_step(
-                self.single, settings.loss, settings.mix_tasks, arrays["weights"], anchor, arrays["adam"], batch,
-                self._rates(step), draw,
+            arrays["weights"], arrays["optimizer"], loss = take_step(
+                self.single, settings.loss, settings.mix_tasks, arrays["weights"], anchor, arrays["optimizer"], batch,
+                self.rates, draw,
             )  # fmt: skip
             at.step += 1
             self._losses.append(loss)
             if at.step * settings.checks // self.steps > step * settings.checks // self.steps:
                 note = self._check(validation)
             elif len(self._losses) >= _PENDING_LOSSES:
-                self._collect_losses()
+                self.collect_losses()
             yield note
         arrays[f"member{member}"] = {name: np.asarray(array) for name, array in arrays["best"].items()}
 
@@ -149,20 +156,13 @@ class _Run:
         held = np.concatenate([own[mask[own]] for own in self.groups])[: None if groups else 0]
         return groups or self.groups, self.data.select(held[:: len(held) // _MOST_VALIDATION + 1])
 
-    def _rates(self, step: int) -> Rates:
-        settings = self.settings
-        share = min((step + 1) / (_WARM_UP * self.steps), 1) * (0.51 + 0.49 * np.cos(np.pi * step / self.steps))
-        rate = settings.learning_rate * (settings.fine_tune_rate if self.init else 1) * share
-        numbers = rate, settings.weight_decay, settings.noise, settings.sharpness, settings.calibration
-        return Rates(*map(np.float32, numbers))
-
-    def _collect_losses(self) -> None:
+    def collect_losses(self) -> None:
         """Reading a loss waits for its step, so it is done now and then."""
         self.position.losses += map(float, self._losses)
         self._losses.clear()
 
     def _check(self, validation: Dataset) -> str:
-        self._collect_losses()
+        self.collect_losses()
         at, weights = self.position, self.arrays["weights"]
         if not np.isfinite(loss := float(np.mean(at.losses))):
             raise CostModelError("Training diverged. Lower `learning_rate` in the recipe.")

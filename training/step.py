@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array
 
@@ -13,8 +12,8 @@ from costmodel.datasets.batches import Batch
 from costmodel.model.design import Design, Weights
 from costmodel.model.network import Network
 from costmodel.training.losses import LOSSES
+from costmodel.training.optimizer import adamw
 
-_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
 _STATISTICS = ("mean", "scale")
 _CONSTANTS = "analytic.adjustment"
 
@@ -24,19 +23,10 @@ class Rates(NamedTuple):
 
     learning_rate: Any
     weight_decay: Any
+    steps: Any
     noise: Any
     sharpness: Any
     calibration: Any
-
-
-def fresh_moments(weights: Weights) -> Weights:
-    """Adam's first state. It is a flat table of arrays, so that a checkpoint does not depend on Optax's classes."""
-    return _flat(optax.ScaleByAdamState(np.zeros((), np.int32), *[jax.tree.map(np.zeros_like, weights)] * 2))
-
-
-def _flat(state: Any) -> Weights:
-    moments = {f"{kind}.{name}": array for kind in ("mu", "nu") for name, array in getattr(state, kind).items()}
-    return {"count": state.count, **moments}
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -46,11 +36,11 @@ def step(
     mix_tasks: bool,
     weights: Weights,
     anchor: Weights,
-    moments: Weights,
+    state: optax.OptState,
     batch: Batch,
     rates: Rates,
     seed: Array,
-) -> tuple[Weights, Weights, Array]:
+) -> tuple[Weights, optax.OptState, Array]:
     """The new weights, the optimiser's new state, and the loss before the step. Weights decay towards `anchor`."""
 
     def judged(scores: Array, timed: bool) -> Array:
@@ -83,11 +73,5 @@ def step(
         return value
 
     value, gradient = jax.value_and_grad(objective)(weights)
-    mu, nu = ({name: moments[f"{kind}.{name}"] for name in weights} for kind in ("mu", "nu"))
-    updates, (_, state) = _ADAM.update(gradient, (optax.EmptyState(), optax.ScaleByAdamState(moments["count"], mu, nu)))
-    decay = {name: rates.weight_decay * name.endswith("kernel") for name in weights}
-    moved = {
-        name: w - rates.learning_rate * (updates[name] + decay[name] * (w - anchor[name]))
-        for name, w in weights.items()
-    }
-    return moved, _flat(state), value
+    updates, state = adamw(*rates[:3]).update(gradient, state, optax.tree_utils.tree_sub(weights, anchor))
+    return optax.apply_updates(weights, updates), state, value
