@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import lzma
 import os
 import re
@@ -9,7 +10,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, TextIO
 
 import filelock
 
@@ -53,11 +54,11 @@ def read_text(path: PathLike) -> str:
 
 
 @contextmanager
-def unpacked(path: PathLike) -> Iterator[Any]:
-    """A plain, gzip or xz file, open for reading its plain bytes."""
+def opened_text(path: PathLike) -> Iterator[TextIO]:
+    """A plain, gzip or xz file, open for reading its text."""
     with open(path, "rb") as raw:
-        opener = next((opener for magic, opener in _ARCHIVES.items() if raw.peek(6).startswith(magic)), None)
-        yield opener(raw) if opener else raw
+        plain = next((opener(raw) for magic, opener in _ARCHIVES.items() if raw.peek(6).startswith(magic)), raw)
+        yield io.TextIOWrapper(plain, encoding_of(plain.peek(2)), errors="replace")
 
 
 def starts_with(path: PathLike, start: str) -> bool:
@@ -89,17 +90,13 @@ def atomic(path: PathLike) -> Iterator[BinaryIO]:
         ) from error
 
 
-def check_writable(path: PathLike) -> None:
-    """Fail now, not after the work whose result is to go there."""
+def check_output(path: PathLike, kind: Literal["model", "features", "plot"], inputs: Iterable[PathLike] = ()) -> None:
+    """Fail before any work if a file cannot go there, or would replace an input or a file of another kind."""
     folder = next(parent for parent in Path(path).absolute().parents if os.path.exists(parent))
     if os.path.isdir(path) or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise CostModelError(f"{path}: cannot write a file there. Choose another path.")
-
-
-def check_output(path: PathLike, kind: Literal["model", "features", "plot"], inputs: Iterable[PathLike] = ()) -> None:
-    """`check_writable`; and a file that is there must be an earlier output of this kind, and none of the `inputs`."""
-    check_writable(path)
-    check_not_input(path, inputs)
+    if os.path.exists(path) and any(os.path.exists(each) and os.path.samefile(each, path) for each in inputs):
+        raise CostModelError(f"{path}: this is an input too, and would be lost. Choose another path for the output.")
     if os.path.isfile(path):
         with resumable(path), open(path, "rb") as file:
             ends = file.read(_ENDS)
@@ -123,22 +120,21 @@ def plot_format(path: PathLike) -> str:
     return kind
 
 
+@contextmanager
+def plotted(path: PathLike, width: float, height: float) -> Iterator[Any]:
+    """A Matplotlib figure of so many inches, which is saved afterwards."""
+    kind, figure = plot_format(path), require("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
+    yield figure
+    with atomic(path) as file:
+        figure.savefig(file, format=kind)
+
+
 def check_own(path: PathLike, start: str) -> None:
     """A file that is there must open as ours of that name do, or be empty."""
-    if (
-        os.path.lexists(path)
-        and not starts_with(path, start)
-        and not (os.path.isfile(path) and not os.path.getsize(path))
-    ):
+    if os.path.lexists(path) and not (starts_with(path, start) or (os.path.isfile(path) and not os.path.getsize(path))):
         raise CostModelError(
             f"{path}: costmodel did not write this file, so it is left alone. Choose another folder, or move the file."
         )
-
-
-def check_not_input(path: PathLike, inputs: Iterable[PathLike]) -> None:
-    """Under any name or link."""
-    if os.path.exists(path) and any(os.path.exists(each) and os.path.samefile(each, path) for each in inputs):
-        raise CostModelError(f"{path}: this is an input too, and would be lost. Choose another path for the output.")
 
 
 def write(path: PathLike, content: str | bytes) -> None:

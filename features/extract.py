@@ -25,13 +25,7 @@ from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Features, Machine
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.target import Target
-from costmodel.lowering.tabulation.tabulate import (
-    FamilyTables,
-    Given,
-    ScheduleTables,
-    SketchTables,
-    all_lowered,
-)
+from costmodel.lowering.tabulation.tabulate import FamilyTables, Given, ScheduleTables, SketchTables, all_lowered
 from costmodel.schedule.family import Placed, families_of
 from costmodel.schedule.sketch import Schedule, Structure
 
@@ -109,9 +103,8 @@ def by_target(
     for target, group in groups.items():
         machine, (at, parts) = machine_of(hardware, target, fallback), all_lowered(group, "analytic" in features.sets)
         positions.append(at)
-        results.append(
-            function(machine, parts, given_rows(features, sketches, hardware_of(hardware, target, fallback), at))
-        )
+        given = given_rows(features, sketches, hardware_of(hardware, target, fallback), at)
+        results.append(function(machine, parts, given))
 
     def joined(*arrays: np.ndarray) -> np.ndarray:
         rest = map(max, zip(*(array.shape[1:] for array in arrays)))

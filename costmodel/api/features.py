@@ -7,7 +7,7 @@ import numpy as np
 
 from costmodel import files
 from costmodel.api.work_folders import read_work_folder
-from costmodel.datasets.disk.npz import record_arrays, stream_to_npz, write_npz
+from costmodel.datasets.disk.npz import record_arrays, stream_to_npz
 from costmodel.datasets.logs.sources import Logs, Reading, Sources
 from costmodel.features.extract import features_named
 from costmodel.files import PathLike
@@ -30,19 +30,12 @@ def featurize(
     """
     if output is not None:
         files.check_output(output, "features")
-    data = Sources(logs, read_work_folder, **reading).dataset(
-        features_named(sets, buffers=buffers, cache_line=cache_line)
-    )
-    features, _ = data.padded()
-    arrays = record_arrays(data)
-    if output is not None:
-        write_npz(output, [features], arrays)
-    return {"features": features} | arrays
+    sources = Sources(logs, read_work_folder, **reading)
+    data = sources.dataset(features_named(sets, buffers=buffers, cache_line=cache_line))
+    return {"features": data.padded()[0]} | (record_arrays(data) if output is None else stream_to_npz([data], output))
 
 
-def write_features(
-    logs: Logs, output: PathLike, sets: Any, options: dict[str, Any], **reading: Unpack[Reading]
-) -> dict[str, np.ndarray]:
+def write_features(logs: Logs, output: PathLike, sets: Any, options: Any, **reading: Any) -> dict[str, np.ndarray]:
     """`featurize` in bounded memory. Returns every array but `features`."""
     files.check_output(output, "features")
     return stream_to_npz(Sources(logs, read_work_folder, **reading).stream(features_named(sets, **options)), output)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from costmodel.datasets.logs.paths import is_work_folder
 from costmodel.errors import CostModelError
@@ -41,23 +41,13 @@ def describe_task(task: Task) -> dict[str, Any]:
     }
 
 
-class _Measured(NamedTuple):
-    key: str
-    target: str
-    time: float
-    error: int
-    line: int
-
-
-def _outcomes(path: str, strict: bool, skip: Callable[[str], None]) -> Iterator[_Measured]:
-    def refuse(fault: str) -> None:
-        raise CostModelError(fault)
-
+def _outcomes(path: str, strict: bool, skip: Callable[[str], None]) -> Iterator[tuple[str, str, float, int, int]]:
+    """Each record's key, target, time, error code and line."""
     if not is_work_folder(path):
-        yield from (_Measured(r.key, r.target.text, r.time, r.error, r.line) for r in read_log(path, strict, skip))
+        yield from ((r.key, r.target.text, r.time, r.error, r.line) for r in read_log(path, strict, skip))
         return
-    for line, key, target, costs in outcomes(Path(path).parent, refuse if strict else skip):
-        yield _Measured(key, target, seconds(costs), (len(ERRORS) - 1) * any(cost >= FAILED for cost in costs), line)
+    for line, key, target, costs in outcomes(Path(path).parent, strict, skip):
+        yield key, target, seconds(costs), (len(ERRORS) - 1) * any(cost >= FAILED for cost in costs), line
 
 
 def summarise_logs(logs: list[str], strict: bool, same_machine: bool) -> list[dict[str, Any]]:
@@ -65,25 +55,18 @@ def summarise_logs(logs: list[str], strict: bool, same_machine: bool) -> list[di
     for path in logs:
         folder, empty = "" if same_machine else str(Path(path).absolute().parent), True
         faults: list[str] = []
-        for record in _outcomes(path, strict, faults.append):
-            key, target, empty = canonical(record.key), record.target, False
-            if (key, target, folder) not in tasks:
+        for key, target, time, error, line in _outcomes(path, strict, faults.append):
+            if (identity := (canonical(key), target, folder)) not in tasks:
                 counts = {"records": 0, "measured": 0, "unmeasured": 0, "failed": 0, "errors": Counter()}
-                tasks[key, target, folder] = {
-                    "workload_key": record.key,
-                    "target": target,
-                    **counts,
-                    "best_ms": None,
-                    "file": path,
-                    "line": None,
-                }
-            task = tasks[key, target, folder]
+                best = {"best_ms": None, "file": path, "line": None}
+                tasks[identity] = {"workload_key": key, "target": target, **counts, **best}
+            task, empty = tasks[identity], False
             task["records"] += 1
-            task["failed" if record.error else "unmeasured" if math.isnan(record.time) else "measured"] += 1
-            if record.error:
-                task["errors"][ERRORS[record.error if 0 < record.error < len(ERRORS) else -1]] += 1
-            elif record.time * 1e3 < (task["best_ms"] or math.inf):
-                task |= {"best_ms": record.time * 1e3, "file": path, "line": record.line}
+            task["failed" if error else "unmeasured" if math.isnan(time) else "measured"] += 1
+            if error:
+                task["errors"][ERRORS[error if 0 < error < len(ERRORS) else -1]] += 1
+            elif time * 1e3 < (task["best_ms"] or math.inf):
+                task |= {"best_ms": time * 1e3, "file": path, "line": line}
         if empty and not tasks and path == logs[-1]:
             usual = f"{path}: holds no records. Give an Ansor log, or a task file that ends in .pkl."
             raise CostModelError(

@@ -12,7 +12,7 @@ from costmodel.features.core.batching import in_chunks
 from costmodel.features.core.compiling import jitted
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.tabulation.tabulate import tables_of
-from costmodel.model.model import Model
+from costmodel.model.model import Model, evaluate
 from costmodel.schedule.knobs import groups_of
 from costmodel.schedule.lattice import lengths
 from costmodel.schedule.sketch import Schedule
@@ -26,9 +26,9 @@ Move = dict[int, int]
 _LEAST_GAIN = 0.005
 
 
-def _with_slopes(kernel: Any, tables: Any, knobs: Any) -> Any:
+def _with_slopes(design: Any, weights: Any, machine: Any, tables: Any, knobs: Any) -> Any:
     def total(knobs: Any) -> Any:
-        scored = kernel(tables, knobs)
+        scored = evaluate(design, weights, machine, tables, knobs)
         return scored.score.sum(), scored
 
     slopes, scored = jax.grad(total, has_aux=True)(knobs)
@@ -40,9 +40,8 @@ def advise(model: Model, schedule: Schedule, hardware: Hardware, moves: list[Mov
     the target's limits and raises the score, most gain first."""
     sketch, now = schedule.sketch, schedule.knobs
     rows = np.array([[move.get(n, value) for n, value in enumerate(now)] for move in ({}, *moves)], np.float32)
-    scores, valid, gradients = in_chunks(
-        partial(jitted(_with_slopes, 0), model.kernel(sketch, hardware)), tables_of(sketch), rows, 32
-    )
+    kernel = partial(jitted(_with_slopes, 0, (0,)), model.design, model.weights, model.machine(sketch, hardware))
+    scores, valid, gradients = in_chunks(kernel, tables_of(sketch), rows, 32)
     slopes = [float(slope) * value * math.log(2) for slope, value in zip(gradients[0], now)]
     loops = _loops(schedule)
     best: dict[int, dict[str, Any]] = {}

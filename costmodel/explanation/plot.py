@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from costmodel import files
-from costmodel.errors import printable, require
+from costmodel.errors import printable
 
 _COLOURS = {
     "compute": "#4477aa", "l1": "#ccbb44", "l2": "#ee9944", "l3": "#ee6677", "memory": "#aa3377", "overhead": "#bbbbbb",
@@ -14,16 +14,12 @@ _MARKS = ("#222222", "#228833")
 
 
 def plot_explanation(explained: dict[str, Any], path: files.PathLike) -> None:
-    kind, schedules = files.plot_format(path), explained["schedules"]
-    stores = sum(len(each["by_store"]) for each in schedules)
-    size = (12, min(max(5, 1.5 + 0.25 * stores), 40))
-    figure = require("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
-    left, right = figure.subplots(1, 2)
-    _roofline(left, schedules)
-    _bars(right, schedules)
-    left.set_title(printable(f"Roofline of {explained['hardware']}"), parse_math=False)
-    with files.atomic(path) as file:
-        figure.savefig(file, format=kind, dpi=110)
+    stores = sum(len(each["by_store"]) for each in explained["schedules"])
+    with files.plotted(path, 12, min(max(5, 1.5 + 0.25 * stores), 40)) as figure:
+        left, right = figure.subplots(1, 2)
+        _roofline(left, explained["schedules"])
+        _bars(right, explained["schedules"])
+        left.set_title(printable(f"Roofline of {explained['hardware']}"), parse_math=False)
 
 
 def _roofline(panel: Any, schedules: list[dict[str, Any]]) -> None:

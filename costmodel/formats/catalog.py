@@ -10,7 +10,7 @@ from typing import Any
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 from costmodel.formats.log import Record
-from costmodel.formats.tasks import Task, read_tasks
+from costmodel.formats.tasks import Task, tasks_of
 from costmodel.graph.graph import Graph
 from costmodel.graph.workloads.keys import canonical
 from costmodel.graph.workloads.named import workload_of_key
@@ -28,7 +28,7 @@ class Catalog:
 
     def __init__(self, tasks: Iterable[PathLike | Task | Graph] = (), workloads: Iterable[PathLike] = ()) -> None:
         self._known: dict[str, Task | Graph] = {}
-        given = [each for one in tasks for each in ([one] if isinstance(one, Task | Graph) else read_tasks(one))]
+        given = tasks_of(tasks)
         for each in given:
             self._known.setdefault(canonical(each.key), each)
         for each in given:
@@ -84,9 +84,7 @@ class Definitions:
     def portable(self) -> "Definitions":
         """For workers that do not see this machine's files."""
         other = copy.copy(self)
-        other._tasks = [
-            task for each in self._tasks for task in (read_tasks(each) if isinstance(each, str) else [each])
-        ]
+        other._tasks = [*tasks_of(self._tasks)]
         return other
 
     def catalog(self) -> Catalog:

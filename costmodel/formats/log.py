@@ -1,7 +1,6 @@
 """Ansor logs, v0.2 to v0.6: one JSON object a line."""
 
 import gzip
-import io
 import itertools
 import json
 import lzma
@@ -155,8 +154,7 @@ def lines_of(path: PathLike) -> Iterator[tuple[int, str]]:
     """
     number = size = stray = foreign = 0
     try:
-        with files.unpacked(path) as packed:
-            text = io.TextIOWrapper(packed, files.encoding_of(packed.peek(2)), errors="replace")
+        with files.opened_text(path) as text:
             while line := text.readline(MAX_LINE + 1):
                 number, size = number + 1, size + len(line)
                 if len(line) > MAX_LINE or size > MAX_LOG:

@@ -3,6 +3,7 @@
 import io
 import pickle
 import pickletools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -111,6 +112,10 @@ def read_tasks(path: PathLike) -> list[Task]:
         raise CostModelError(f"{path}: {error}. {_REMEDY}") from error
     except Exception as error:  # a damaged pickle can raise anything
         raise CostModelError(f"{path}: not a task file, or damaged ({str(error)[:100]}). {_REMEDY}") from error
+
+
+def tasks_of(sources: Iterable[PathLike | Task | Graph]) -> list[Task | Graph]:
+    return [each for one in sources for each in ([one] if isinstance(one, Task | Graph) else read_tasks(one))]
 
 
 def _number(value: Any) -> float:

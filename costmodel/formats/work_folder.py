@@ -1,6 +1,5 @@
 """The two files of a MetaSchedule work folder, as far as they can be read without TVM."""
 
-import io
 import json
 import lzma
 import math
@@ -8,7 +7,7 @@ import statistics
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from costmodel import files
 from costmodel.errors import CostModelError
@@ -17,15 +16,6 @@ from costmodel.files import PathLike
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 UNMEASURED, FAILED = 1e9, 1e10
 """The time of an exported record that was never measured, and the one that TVM writes for a failure."""
-
-
-class Outcome(NamedTuple):
-    """A record without its trace. `target` is TVM's JSON."""
-
-    line: int
-    key: str
-    target: str
-    costs: tuple[float, ...]
 
 
 def plain_name(path: PathLike) -> str:
@@ -41,8 +31,7 @@ def file_of(folder: PathLike, name: str) -> Path:
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """Numbered, without the blank ones."""
     try:
-        with files.unpacked(path) as packed:
-            text = io.TextIOWrapper(packed, files.encoding_of(packed.peek(2)), errors="replace")
+        with files.opened_text(path) as text:
             yield from ((number, line) for number, line in enumerate(text, 1) if line.strip())
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or "its compressed data is damaged"
@@ -54,14 +43,15 @@ def seconds(costs: Sequence[float]) -> float:
     return (statistics.fmean(costs) if costs and all(0 <= cost < UNMEASURED for cost in costs) else 0) or math.nan
 
 
-def outcomes(folder: PathLike, skip: Callable[[str], None]) -> Iterator[Outcome]:
-    """A broken line is described to `skip`."""
+def outcomes(folder: PathLike, strict: bool, skip: Callable[[str], None]) -> Iterator[tuple[int, str, str, Any]]:
+    """Each record's line, key, target and times. A broken line is described to `skip`, or with `strict` stops this."""
     keys = {n: text.partition(",")[0].strip('[" ') for n, (_, text) in enumerate(lines(file_of(folder, WORKLOADS)))}
     for number, text in lines(path := file_of(folder, RECORDS)):
         try:
             index, (_, costs, target, _) = json.loads(text)
-            found = Outcome(number, keys[index], json.dumps(target or "llvm"), tuple(map(float, costs or ())))
-        except (ValueError, TypeError, LookupError, RecursionError):
-            skip(f"{path}:{number}: not a MetaSchedule record of this folder. Repair or delete the line.")
-        else:
-            yield found
+            yield number, keys[index], json.dumps(target or "llvm"), tuple(map(float, costs or ()))
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            fault = f"{path}:{number}: not a MetaSchedule record of this folder. Repair or delete the line."
+            if strict:
+                raise CostModelError(fault) from error
+            skip(fault)

@@ -9,7 +9,7 @@ from typing import Any
 from costmodel.errors import CostModelError
 from costmodel.graph.expressions.arithmetic import as_index
 from costmodel.graph.expressions.dtypes import is_float
-from costmodel.graph.expressions.expr import Axis, Expr, Load, Var, operator_of, substitute, walk
+from costmodel.graph.expressions.expr import Axis, Expr, Load, Operand, Var, substitute, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ class Operation:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
+class Tensor(Operand):
     """One output of an operation. Names may repeat within a graph: a tensor's identity is the object."""
 
     op: Operation
@@ -122,14 +122,6 @@ class Tensor:
         return self[indices]
 
     __iter__ = None
-    # A tensor with no dimensions stands for its one element.
-    __add__, __radd__ = operator_of("+"), operator_of("+", swap=True)
-    __sub__, __rsub__ = operator_of("-"), operator_of("-", swap=True)
-    __mul__, __rmul__ = operator_of("*"), operator_of("*", swap=True)
-    __truediv__, __rtruediv__ = operator_of("/"), operator_of("/", swap=True)
-    __floordiv__, __rfloordiv__ = operator_of("//"), operator_of("//", swap=True)
-    __mod__, __rmod__ = operator_of("%"), operator_of("%", swap=True)
-    __pow__, __rpow__ = operator_of("**"), operator_of("**", swap=True)
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"

@@ -65,19 +65,13 @@ def differentiable(
     return in_blocks(lambda arrays, some: evaluate(design, *arrays, some).score, (weights, machine, tables), knobs)
 
 
-@jax.jit
-def _spread(kernel: Any, tables: SketchTables, knobs: Float[Array, "knob N"]) -> Float[Array, " N"]:
-    return kernel(tables, knobs).spread
+@partial(jax.jit, static_argnums=0)
+def _spread(design: Design, *arrays: Any) -> Float[Array, " N"]:
+    return evaluate(design, *arrays).spread
 
 
-def _predicted(
-    design: Design,
-    weights: Weights,
-    machine: Machine,
-    tables: SketchTables | ScheduleTables,
-    knobs: Float[Array, "knob N"] | None = None,
-) -> Float[Array, " N"]:
-    scored = evaluate(design, weights, machine, tables, knobs)
+def _predicted(design: Design, *arrays: Any) -> Float[Array, " N"]:
+    scored = evaluate(design, *arrays)
     return jnp.where(scored.valid, scored.score, -jnp.inf)
 
 
@@ -125,7 +119,8 @@ class Model:
         self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
     ) -> Float[Array, "..."]:
         """The standard deviation of the score over an ensemble's members; 0 for a single network."""
-        return batching.over_knobs(partial(_spread, self.kernel(sketch, hardware)), sketch, knobs)
+        kernel = partial(_spread, self.design, self.weights, self.machine(sketch, hardware))
+        return batching.over_knobs(kernel, sketch, knobs)
 
     def predict(self, sketch: Sketch, knobs: np.ndarray | Sequence[Any], hardware: HardwareLike = None) -> np.ndarray:
         """NumPy scores for any number of candidates `[candidate, knob]`, in bounded memory; -inf where invalid."""
@@ -182,21 +177,12 @@ class Model:
         self.provenance.check("gpu" if batching.first(sketch).target.gpu else "cpu")
         return batching.machine_for(self.features, sketch, hardware, self.hardware)
 
-    def kernel(self, sketch: Sketches, hardware: HardwareLike = None) -> jax.tree_util.Partial:
-        """`evaluate` for this model and the sketch's machine, as a pytree that a jitted function can take."""
-        return jax.tree_util.Partial(_bound(self.design), self.weights, self.machine(sketch, hardware))
-
     def save(self, path: PathLike) -> None:
         write_model(ModelFile(self.design, self.weights, self.hardware, self.info), path)
 
     def __repr__(self) -> str:
         count = sum(array.size for array in self.weights.values())
         return f"<model on {' + '.join(self.features.sets)}, {count:,} weights>"
-
-
-@lru_cache(maxsize=64)
-def _bound(design: Design) -> partial:
-    return partial(evaluate, design)
 
 
 def load_model(source: PathLike | Model) -> Model:

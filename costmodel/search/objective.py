@@ -18,17 +18,7 @@ from costmodel.model.model import Model, Scored, evaluate
 from costmodel.schedule.lattice import Lattice
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.search.constraints import Constraint, Margins
-from costmodel.search.descent import (
-    MOVES,
-    REMEMBERED,
-    STARTS,
-    STEPS,
-    Descent,
-    Planes,
-    Steps,
-    descend,
-    fingerprint,
-)
+from costmodel.search.descent import MOVES, REMEMBERED, STARTS, STEPS, Descent, Planes, Steps, descend, fingerprint
 from costmodel.search.sketching.knobs import Knobs, domain_of
 from costmodel.search.sketching.space import Space
 from costmodel.training.loop import fit

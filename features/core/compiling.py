@@ -20,7 +20,7 @@ from costmodel import files
 from costmodel.errors import CostModelError
 from costmodel.features.core.flags import cpu_options
 
-_TRACED = ("features", "model", "lowering", "schedule")
+_TRACED = ("features", "model", "lowering", "schedule", "npu")
 """The packages whose code a trace depends on."""
 
 

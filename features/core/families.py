@@ -58,11 +58,8 @@ def over_families(
     chunks = list(_chunks((part.padded(bucket) for part in parts), size))
 
     def run(start: int) -> Any:
-        return kernel(
-            side_by_side(
-                chunks[start // size], size, {name: rows[start : start + size] for name, rows in given.items()}
-            )
-        )
+        own = {name: rows[start : start + size] for name, rows in given.items()}
+        return kernel(side_by_side(chunks[start // size], size, own))
 
     return streamed(run, sum(part.size for part in parts), size)
 

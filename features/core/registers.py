@@ -121,11 +121,7 @@ def _execute(op: Int[Array, "lane 1"], real: Array, whole: Array) -> tuple[Array
         tape.GATE: jnp.clip(a - 1, 0, 1),
     }
     value = _pick(op, results, jnp.where(first, a, b))
-    integers = {
-        tape.FMA: i * j + k,
-        tape.CEILDIV: quotient + (remainder > 0),
-        tape.CHOOSE: jnp.where(i > 0, j, k),
-    }
+    integers = {tape.FMA: i * j + k, tape.CEILDIV: quotient + (remainder > 0), tape.CHOOSE: jnp.where(i > 0, j, k)}
     exact = _pick(op, integers, jnp.where(first, i, j))
     trusted = integral & (op <= tape.CHOOSE) & ((op != tape.CEILDIV) | (divisor < _INT_RANGE))
     fits = trusted & (jnp.abs(value) < _INT_RANGE)

@@ -24,8 +24,7 @@ Workloads = Annotated[
 ]
 Lists = Annotated[list[Path] | None, typer.Option("--list", metavar="FILE", help="A file of log paths, one a line.")]
 Machine = Annotated[
-    str | None,
-    typer.Option("--hardware", metavar="NAME|FILE", help="The machine: a shipped name, host or a file."),
+    str | None, typer.Option("--hardware", metavar="NAME|FILE", help="The machine: a shipped name, host or a file.")
 ]
 Sets = Annotated[
     list[str] | None,

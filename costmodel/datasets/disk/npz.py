@@ -2,7 +2,7 @@
 
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -15,13 +15,6 @@ from costmodel.files import PathLike
 
 VERSION = 1
 _AT_ONCE = 256
-
-
-def _padded(rows: IO[bytes], mask: np.ndarray, columns: int) -> Iterator[np.ndarray]:
-    for some in (mask[start : start + _AT_ONCE] for start in range(0, len(mask), _AT_ONCE)):
-        block = np.zeros((*some.shape, columns), np.float32)
-        block[some] = np.frombuffer(rows.read(int(some.sum()) * columns * 4), np.float32).reshape(-1, columns)
-        yield block
 
 
 def record_arrays(data: Dataset) -> dict[str, np.ndarray]:
@@ -40,20 +33,6 @@ def record_arrays(data: Dataset) -> dict[str, np.ndarray]:
     }
 
 
-def write_npz(output: PathLike, features: Iterable[np.ndarray], arrays: dict[str, np.ndarray]) -> None:
-    """`features` come a run of records at a time, which `np.savez` cannot take."""
-    header = {"descr": np.dtype(np.float32).str, "fortran_order": False}
-    with files.atomic(output) as file, zipfile.ZipFile(file, "w") as archive:
-        with archive.open("features.npy", "w", force_zip64=True) as member:
-            shape = (*arrays["mask"].shape, len(arrays["names"]))
-            np.lib.format.write_array_header_1_0(member, header | {"shape": shape})
-            for block in features:
-                member.write(block.reshape(-1).view(np.uint8).data)
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
-
-
 def stream_to_npz(chunks: Iterable[Dataset], output: PathLike) -> dict[str, np.ndarray]:
     """The rows wait in a temporary file. Returns every array but `features`."""
     folder = next(parent for parent in Path(output).absolute().parents if parent.is_dir())
@@ -65,5 +44,21 @@ def stream_to_npz(chunks: Iterable[Dataset], output: PathLike) -> dict[str, np.n
             parts.append(replace(data, rows=np.zeros((0, 0), np.float32)))
         arrays = record_arrays(Dataset.join(parts))
         spill.seek(0)
-        write_npz(output, _padded(spill, arrays["mask"], len(arrays["names"])), arrays)
+        with files.atomic(output) as file, zipfile.ZipFile(file, "w") as archive:
+            with archive.open("features.npy", "w", force_zip64=True) as member:
+                _write_padded(spill, arrays["mask"], len(arrays["names"]), member)
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
     return arrays
+
+
+def _write_padded(rows: IO[bytes], mask: np.ndarray, columns: int, file: IO[bytes]) -> None:
+    """A few records at a time, which `np.save` cannot do."""
+    np.lib.format.write_array_header_1_0(
+        file, {"descr": "<f4", "fortran_order": False, "shape": (*mask.shape, columns)}
+    )
+    for some in (mask[start : start + _AT_ONCE] for start in range(0, len(mask), _AT_ONCE)):
+        block = np.zeros((*some.shape, columns), "<f4")
+        block[some] = np.frombuffer(rows.read(int(some.sum()) * columns * 4), np.float32).reshape(-1, columns)
+        file.write(block.tobytes())

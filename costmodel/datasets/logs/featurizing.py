@@ -60,11 +60,8 @@ class Featurizer:
         )
 
     def _piece(self, part: Lowered, known: dict[Target, Hardware]) -> Dataset:
-        keys, targets, graph = (
-            [key for key, _ in part.tasks],
-            [target for _, target in part.tasks],
-            self.definitions.catalog().graph,
-        )
+        keys, targets = [key for key, _ in part.tasks], [target for _, target in part.tasks]
+        graph = self.definitions.catalog().graph
         sketches = [
             (at, Structure(graph(keys[part.task[at[0]]]), targets[part.task[at[0]]], steps), knobs)
             for at, steps, knobs in part.sketches
@@ -89,9 +86,8 @@ class Featurizer:
             rows.append(features[mask])
             start += len(rows[-1])
         ids: dict[Any, tuple[int, TaskId]] = {}
-        records["task"] = merged((TaskId(key, target.text.strip(), "") for key, target in part.tasks), ids)[
-            records["task"]
-        ]
+        tasks = (TaskId(key, target.text.strip(), "") for key, target in part.tasks)
+        records["task"] = merged(tasks, ids)[records["task"]]
         hardware = machines[0] if machines and all(each == machines[0] for each in machines) else None
         whole = rows[0] if len(rows) == 1 else np.concatenate([np.zeros((0, len(self.features.names)), "f4"), *rows])
         return Dataset(self.features, whole, records, [part.path], [task for _, task in ids.values()], hardware)

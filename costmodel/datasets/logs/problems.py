@@ -33,10 +33,8 @@ def reported(chunks: Iterable[Featurized], strict: bool, sound: bool = False) ->
         first = first or max(chunk.problems, key=lambda problem: problem.records, default=None)
         held += _described(path, list(chunk.problems))
         sound = sound or chunk.lowered
-        if (
-            chunk.generic
-            and (folder := os.path.dirname(os.path.abspath(path)) if os.path.exists(path) else path) not in generic
-        ):
+        folder = os.path.dirname(os.path.abspath(path)) if os.path.exists(path) else path
+        if chunk.generic and folder not in generic:
             generic.add(folder)
             guess = chunk.data.hardware
             cores = f" (with {guess.cores} cores)" if guess and guess.kind == "cpu" else ""

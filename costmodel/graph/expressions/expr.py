@@ -27,7 +27,20 @@ def operator_of(op: str, swap: bool = False) -> Callable[[Any, Any], Any]:
     return method
 
 
-class Expr:
+class Operand:
+    """What arithmetic applies to: an expression, or a tensor with no dimensions."""
+
+    __slots__ = ()
+    __add__, __radd__ = operator_of("+"), operator_of("+", swap=True)
+    __sub__, __rsub__ = operator_of("-"), operator_of("-", swap=True)
+    __mul__, __rmul__ = operator_of("*"), operator_of("*", swap=True)
+    __truediv__, __rtruediv__ = operator_of("/"), operator_of("/", swap=True)
+    __floordiv__, __rfloordiv__ = operator_of("//"), operator_of("//", swap=True)
+    __mod__, __rmod__ = operator_of("%"), operator_of("%", swap=True)
+    __pow__, __rpow__ = operator_of("**"), operator_of("**", swap=True)
+
+
+class Expr(Operand):
     """An immutable expression. Python's operators build larger ones."""
 
     __slots__ = ("args", "depth", "dtype", "size")
@@ -50,12 +63,6 @@ class Expr:
     def astype(self, dtype: str) -> Expr:
         return cast(dtype, self)
 
-    __add__, __radd__ = operator_of("+"), operator_of("+", swap=True)
-    __sub__, __rsub__ = operator_of("-"), operator_of("-", swap=True)
-    __mul__, __rmul__ = operator_of("*"), operator_of("*", swap=True)
-    __truediv__, __rtruediv__ = operator_of("/"), operator_of("/", swap=True)
-    __floordiv__, __rfloordiv__ = operator_of("//"), operator_of("//", swap=True)
-    __mod__, __rmod__ = operator_of("%"), operator_of("%", swap=True)
     __lt__, __le__, __gt__, __ge__ = operator_of("<"), operator_of("<="), operator_of(">"), operator_of(">=")
     __eq__, __ne__ = operator_of("=="), operator_of("!=")  # type: ignore[assignment]
     __and__, __rand__ = operator_of("&"), operator_of("&", swap=True)
@@ -63,7 +70,6 @@ class Expr:
     __xor__, __rxor__ = operator_of("^"), operator_of("^", swap=True)
     __lshift__, __rlshift__ = operator_of("<<"), operator_of("<<", swap=True)
     __rshift__, __rrshift__ = operator_of(">>"), operator_of(">>", swap=True)
-    __pow__, __rpow__ = operator_of("**"), operator_of("**", swap=True)
     __hash__ = object.__hash__
 
     def __neg__(self) -> Expr:

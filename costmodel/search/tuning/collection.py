@@ -50,11 +50,7 @@ def host_suffix(host: str) -> str:
     return f"@{_file_name(host)}"
 
 
-def log_name(graph: Graph, target: Target) -> str:
-    return _log_name(graph.key, target.kind)
-
-
-def _log_name(key: str, kind: str) -> str:
+def log_name(key: str, kind: str) -> str:
     return _file_name(f"({key},{kind})") + ".json"
 
 
@@ -62,7 +58,7 @@ def _log_in(folder: Path, graph: Graph, target: Target) -> Path:
     """A log goes on under the name that it was begun with: that of a former key, or `cuda` for any GPU."""
     keys = Digests.of(folder).keys_of(graph)
     paths = [
-        folder / _log_name(key, kind) for key in keys for kind in (target.kind, *["cuda"] * (target.kind == "rocm"))
+        folder / log_name(key, kind) for key in keys for kind in (target.kind, *["cuda"] * (target.kind == "rocm"))
     ]
     return next((path for path in paths if path.exists()), paths[0])
 

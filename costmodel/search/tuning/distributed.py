@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,20 +47,18 @@ def collect_on(
     return [run.results[number] for number in range(len(run.jobs))]
 
 
+@dataclass
 class _Collection:
-    def __init__(
-        self,
-        cluster: Cluster,
-        planner: Planner,
-        timer: object,
-        root: Path,
-        count: int,
-        fill: Fill,
-        claims: ExitStack,
-    ) -> None:
-        self.cluster, self.planner, self.timer, self.root = cluster, planner, timer, root
-        self.count, self.fill, self.claims = count, fill, claims
-        self.jobs = planner(None)[0]
+    cluster: Cluster
+    planner: Planner
+    timer: object
+    root: Path
+    count: int
+    fill: Fill
+    claims: ExitStack
+
+    def __post_init__(self) -> None:
+        self.jobs = self.planner(None)[0]
         self.results: dict[int, Collected] = {}
         self.machines: dict[str, _Machine] = {}
         self.losses: dict[str, int] = {}
@@ -96,7 +95,8 @@ class _Collection:
 
     def _begun(self, job: TuningTask) -> dict[Path, int]:
         """How many records of a task each of the cluster's folders holds."""
-        paths = (folder / log_name(job.graph, job.target) for folder in sorted(self.root.glob("measure_records/*@*")))
+        name = log_name(job.graph.key, job.target.kind)
+        paths = (folder / name for folder in sorted(self.root.glob("measure_records/*@*")))
         return {path.parent: sum(1 for _ in read_log(path, skip=lambda _: None)) for path in paths if path.is_file()}
 
     def _work(self, name: str, node: dict[str, Any], own: deque[int], free: deque[int]) -> None:

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import msgspec
 
 from costmodel.errors import CostModelError, suggestion
 from costmodel.files import PathLike
-from costmodel.formats.tasks import Task, read_tasks
+from costmodel.formats.tasks import Task, tasks_of
 from costmodel.graph.graph import Graph
 from costmodel.hardware.description import Hardware, check_kind
 from costmodel.hardware.host import host_hardware, host_target
@@ -18,7 +18,7 @@ from costmodel.hardware.target import Target, as_target
 TaskSource = Graph | Task | PathLike
 TaskSources = TaskSource | Iterable[TaskSource]
 Packing = Literal["none", "timed", "ahead"]
-_PACKINGS = ("none", "timed", "ahead")
+_PACKINGS = get_args(Packing)
 
 
 class TuningTask(NamedTuple):
@@ -45,9 +45,7 @@ def plan(
     """Each distinct task with its target. The machine is the `host`, by default this one, unless it is described or
     every task is a GPU's."""
     host = host or (host_hardware(), host_target())
-    tasks = [
-        t for each in tasks_listed(sources) for t in ([each] if isinstance(each, Graph | Task) else read_tasks(each))
-    ]
+    tasks = tasks_of(tasks_listed(sources))
     if not tasks:
         raise CostModelError("There is no task to work on. Give an operator, or a task file that is not empty.")
     if packing is not None and packing not in _PACKINGS:

@@ -13,7 +13,7 @@ import numpy as np
 
 from costmodel import files
 from costmodel.codegen.source import c_source
-from costmodel.errors import CostModelError, log, require
+from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike
 from costmodel.formats.log import ERRORS, Record
 from costmodel.graph.graph import Graph
@@ -90,17 +90,16 @@ class Tuning:
 
     def plot(self, path: PathLike) -> None:
         """Draw the tuning curves, in the format of the file's suffix."""
-        kind = files.plot_format(path)
-        figure = require("matplotlib.figure", "plot").Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.subplots()
-        for task in self.tasks:
-            trials = np.arange(1, len(task.records) + 1)
-            (line,) = axes.step(trials, task.curve, where="post", label=task.name)
-            axes.plot(trials, [1e3 * record.time for record in task.records], ".", color=line.get_color(), alpha=0.3)
-        axes.set(xlabel="trial", ylabel="milliseconds", yscale="log" if self.trials else "linear")
-        axes.legend(fontsize="small", ncols=1 + len(self.tasks) // 12)
-        with files.atomic(path) as file:
-            figure.savefig(file, format=kind)
+        with files.plotted(path, 7, 4) as figure:
+            axes = figure.subplots()
+            for task in self.tasks:
+                trials = np.arange(1, len(task.records) + 1)
+                (line,) = axes.step(trials, task.curve, where="post", label=task.name)
+                axes.plot(
+                    trials, [1e3 * record.time for record in task.records], ".", color=line.get_color(), alpha=0.3
+                )
+            axes.set(xlabel="trial", ylabel="milliseconds", yscale="log" if self.trials else "linear")
+            axes.legend(fontsize="small", ncols=1 + len(self.tasks) // 12)
 
 
 def all_failed(tasks: Sequence[Trials]) -> str:
@@ -124,10 +123,7 @@ def result_of(tuner: Tuner, task: Trials, name: str) -> Tuned:
     if fastest := task.fastest(1):
         return Tuned(name, task.weight, fastest[0], 1e3 * task.best, task.records)
     if tuner.trials:
-        log.warning(
-            "%s has no trial that succeeded and is allowed, so its schedule is an unverified guess.",
-            name,
-        )
+        log.warning("%s has no trial that succeeded and is allowed, so its schedule is an unverified guess.", name)
     return Tuned(name, task.weight, tuner.guess(task).schedule, None, task.records)
 
 

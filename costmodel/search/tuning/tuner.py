@@ -88,14 +88,8 @@ class Tuner:
     def __init__(
         self, tasks: Sequence[Trials], objective: Objective, method: Method, evaluations: int, seed: int
     ) -> None:
-        self.tasks, self.objective, self.method, self.evaluations, self.seed = (
-            tasks,
-            objective,
-            method,
-            evaluations,
-            seed,
-        )
-        self._learnt = 0
+        self.tasks, self.objective, self.method = tasks, objective, method
+        self.evaluations, self.seed, self._learnt = evaluations, seed, 0
         for task in tasks:
             task.barred = {n for n, schedule in enumerate(task.schedules) if not objective.allows(schedule)}
             if task.barred:
