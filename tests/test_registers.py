@@ -8,9 +8,9 @@ import pytest
 
 from costmodel.features.core import registers
 from costmodel.lowering.tabulation.program import LANES, assemble
-from costmodel.schedule.integers import scalar
-from costmodel.schedule.integers.batch import Vectors
-from costmodel.schedule.integers.tape import Tape
+from costmodel.schedule.arith import scalar
+from costmodel.schedule.arith.batch import Vectors
+from costmodel.schedule.arith.tape import Tape
 
 KNOBS, HEAD, LEVELS = 4, 128, 128
 run = jax.jit(registers.run)

@@ -7,8 +7,8 @@ from costmodel.codegen.linear import Linear, Variable
 from costmodel.codegen.prelude import Prelude, computed, literal, mask_of, wrapping
 from costmodel.codegen.work import Element, Negative, Position, Register, elements, specialised, varies
 from costmodel.graph.evaluate import check_function
-from costmodel.graph.expressions.dtypes import HALVES, bytes_of, is_float, is_signed
-from costmodel.graph.expressions.expr import COMPARISONS, LOGICAL, Binary, Call, Cast, Const, Expr, Not, Select, walk
+from costmodel.graph.ir.dtypes import HALVES, bytes_of, is_float, is_signed
+from costmodel.graph.ir.expr import COMPARISONS, LOGICAL, Binary, Call, Cast, Const, Expr, Not, Select, walk
 
 _SYMBOLS = {"and": "&&", "or": "||", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _HELPERS = {"min": "min", "max": "max", "//": "floordiv", "%": "floormod", "rem": "truncmod"}

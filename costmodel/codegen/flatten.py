@@ -11,7 +11,7 @@ from costmodel.codegen.reads import check_reads
 from costmodel.codegen.work import Buffer, Element, Limit, Names, Position, Work, negative
 from costmodel.errors import CostModelError
 from costmodel.graph.evaluate import evaluate_operation
-from costmodel.graph.expressions.expr import Axis, Binary, Const, Expr, Load, Select, cast, select, walk
+from costmodel.graph.ir.expr import Axis, Binary, Const, Expr, Load, Select, cast, select, walk
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.lowering.index import Index
 from costmodel.lowering.layout import Packing, packings

@@ -12,8 +12,8 @@ from costmodel.codegen.loops import Code, Scope, bounds, guarded, joined, least,
 from costmodel.codegen.prelude import computed
 from costmodel.codegen.tiles import Tile
 from costmodel.codegen.work import Element, Negative, Position, Register, Work, varies
-from costmodel.graph.expressions.dtypes import bytes_of
-from costmodel.graph.expressions.expr import Const, Expr, Select, rewrite, select, walk
+from costmodel.graph.ir.dtypes import bytes_of
+from costmodel.graph.ir.expr import Const, Expr, Select, rewrite, select, walk
 from costmodel.graph.tensor import Reducer
 
 _MOST_VERSIONS = 6

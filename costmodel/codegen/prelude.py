@@ -3,7 +3,7 @@
 import math
 import re
 
-from costmodel.graph.expressions.dtypes import HALVES, bytes_of, is_float, numpy_dtype
+from costmodel.graph.ir.dtypes import HALVES, bytes_of, is_float, numpy_dtype
 
 _TYPES = {"float16": "_Float16", "bfloat16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from costmodel.errors import CostModelError
 from costmodel.graph.evaluate import evaluate_operation
-from costmodel.graph.expressions.dtypes import is_float
-from costmodel.graph.expressions.expr import LOGICAL, Axis, Binary, Const, Expr, Load, Not, Select, substitute, walk
-from costmodel.graph.expressions.intervals import Box, Interval, intervals
 from costmodel.graph.graph import Graph
+from costmodel.graph.ir.dtypes import is_float
+from costmodel.graph.ir.expr import LOGICAL, Axis, Binary, Const, Expr, Load, Not, Select, substitute, walk
+from costmodel.graph.ir.intervals import Box, Interval, intervals
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.lowering.nest import Nest
 

@@ -12,8 +12,8 @@ from costmodel.codegen.linear import Linear, Quotient, Variable
 from costmodel.codegen.prelude import computed
 from costmodel.codegen.work import Element, Limit, Names, Work, elements, negative, specialised, varies
 from costmodel.graph.evaluate import operator_of
-from costmodel.graph.expressions.dtypes import bytes_of
-from costmodel.graph.expressions.expr import Call, Select, walk
+from costmodel.graph.ir.dtypes import bytes_of
+from costmodel.graph.ir.expr import Call, Select, walk
 from costmodel.hardware.description import Hardware
 
 _LATENCY = 8

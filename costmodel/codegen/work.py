@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from costmodel.codegen.linear import Linear, Variable
-from costmodel.graph.expressions.dtypes import bytes_of
-from costmodel.graph.expressions.expr import Const, Expr, rewrite, walk
+from costmodel.graph.ir.dtypes import bytes_of
+from costmodel.graph.ir.expr import Const, Expr, rewrite, walk
 from costmodel.graph.tensor import Reducer
 
 

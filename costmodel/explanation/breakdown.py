@@ -13,7 +13,7 @@ from costmodel.features.analytic.columns import PER
 from costmodel.features.core.batching import in_chunks, machine_of
 from costmodel.features.core.compiling import jitted
 from costmodel.features.sets import Features
-from costmodel.graph.expressions.dtypes import bytes_of
+from costmodel.graph.ir.dtypes import bytes_of
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
 from costmodel.lowering.tabulation.tabulate import tables_of

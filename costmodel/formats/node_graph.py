@@ -8,10 +8,10 @@ import msgspec
 
 from costmodel.errors import CostModelError
 from costmodel.graph import reductions
-from costmodel.graph.expressions import expr
-from costmodel.graph.expressions.affine import constant_of
-from costmodel.graph.expressions.expr import Axis, Expr, Load, Var
 from costmodel.graph.graph import Graph
+from costmodel.graph.ir import expr
+from costmodel.graph.ir.affine import constant_of
+from costmodel.graph.ir.expr import Axis, Expr, Load, Var
 from costmodel.graph.tensor import Operation, Reducer, Tensor
 from costmodel.hardware.target import Limits
 from costmodel.hardware.target_text import written

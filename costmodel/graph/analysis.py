@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from costmodel.graph.expressions.expr import Axis, Binary, Call, Const, Expr, Load, Select, walk
+from costmodel.graph.ir.expr import Axis, Binary, Call, Const, Expr, Load, Select, walk
 from costmodel.graph.tensor import Operation
 
 

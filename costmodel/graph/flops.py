@@ -2,8 +2,8 @@
 
 import math
 
-from costmodel.graph.expressions.dtypes import is_float
-from costmodel.graph.expressions.expr import Binary, Expr, Load, Not, Select
+from costmodel.graph.ir.dtypes import is_float
+from costmodel.graph.ir.expr import Binary, Expr, Load, Not, Select
 from costmodel.graph.tensor import Operation
 
 

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from costmodel.errors import CostModelError
 from costmodel.graph import identity
 from costmodel.graph.analysis import Analysis
-from costmodel.graph.expressions.expr import Binary, ByValue, Const, Expr, render
 from costmodel.graph.flops import count_flops
+from costmodel.graph.ir.expr import Binary, ByValue, Const, Expr, render
 from costmodel.graph.tensor import Operation, Tensor
 
 MAX_OPERATIONS = 1024

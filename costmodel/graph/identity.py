@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from costmodel.graph.expressions.expr import Const, Expr, Load, Var, is_rounded, walk
+from costmodel.graph.ir.expr import Const, Expr, Load, Var, is_rounded, walk
 from costmodel.graph.tensor import Operation, Tensor
 
 

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from costmodel.graph.expressions.expr import Expr, Load, walk
 from costmodel.graph.graph import Graph
+from costmodel.graph.ir.expr import Expr, Load, walk
 from costmodel.graph.tensor import Operation
 
 _DEEPEST, _MOST_STAGES, _LARGEST = 100, 64, 20_000

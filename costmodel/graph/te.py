@@ -16,11 +16,11 @@ from typing import Any
 
 from costmodel.errors import CostModelError
 from costmodel.graph import reductions
-from costmodel.graph.expressions import arithmetic, expr
-from costmodel.graph.expressions.affine import constant_of
-from costmodel.graph.expressions.arithmetic import as_index, operands, operate, truth
-from costmodel.graph.expressions.dtypes import bytes_of, holds, is_float
-from costmodel.graph.expressions.expr import Axis, Call, Expr, as_expr, binary
+from costmodel.graph.ir import arithmetic, expr
+from costmodel.graph.ir.affine import constant_of
+from costmodel.graph.ir.arithmetic import as_index, operands, operate, truth
+from costmodel.graph.ir.dtypes import bytes_of, holds, is_float
+from costmodel.graph.ir.expr import Axis, Call, Expr, as_expr, binary
 from costmodel.graph.reductions import Reduction, comm_reducer, max_value, min_value, reduce_axis, several
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.graph.workloads.registry import register_workload

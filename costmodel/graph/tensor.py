@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.arithmetic import as_index
-from costmodel.graph.expressions.dtypes import is_float
-from costmodel.graph.expressions.expr import Axis, Expr, Load, Operand, Var, substitute, walk
+from costmodel.graph.ir.arithmetic import as_index
+from costmodel.graph.ir.dtypes import is_float
+from costmodel.graph.ir.expr import Axis, Expr, Load, Operand, Var, substitute, walk
 
 
 @dataclass(frozen=True, eq=False)

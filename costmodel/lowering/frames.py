@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from costmodel.schedule.arith.batch import Vectors
+from costmodel.schedule.arith.scalar import Value, choose
 from costmodel.schedule.choices import FUSED, NO_PRAGMA, ROOT, Choices, attach_point, enclosing, looping
-from costmodel.schedule.integers.batch import Vectors
-from costmodel.schedule.integers.scalar import Value, choose
 from costmodel.schedule.stage import Iterator, Stage
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import BOUND, THREADS, Kind

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from costmodel.graph.expressions.dtypes import is_float
-from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Var
+from costmodel.graph.ir.dtypes import is_float
+from costmodel.graph.ir.expr import Binary, Cast, Const, Expr, Var
 from costmodel.lowering.loops import Digit, Loop
-from costmodel.schedule.integers.scalar import Value, ceildiv, choose, divides, floordiv, less, lowest, maximum, minimum
+from costmodel.schedule.arith.scalar import Value, ceildiv, choose, divides, floordiv, less, lowest, maximum, minimum
 
 
 class Part:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.expr import Axis, Const, Expr, Load
+from costmodel.graph.ir.expr import Axis, Const, Expr, Load
 from costmodel.graph.tensor import Tensor
 from costmodel.lowering.index import Index
 from costmodel.lowering.nest import Block, Nest

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from costmodel.schedule.arith.scalar import Value, choose, gate, less
 from costmodel.schedule.choices import NO_PRAGMA
-from costmodel.schedule.integers.scalar import Value, choose, gate, less
 from costmodel.schedule.steps import BOUND, Kind
 
 

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.expr import Load
+from costmodel.graph.ir.expr import Load
 from costmodel.graph.tensor import Operation
 from costmodel.lowering.frames import Frames, Slot, frames_of
 from costmodel.lowering.index import ZERO, Index, Term
@@ -11,7 +11,7 @@ from costmodel.lowering.loops import Digit, Loop
 from costmodel.lowering.nest import Block, Guard, Nest
 from costmodel.lowering.region import Span, span_of, whole
 from costmodel.schedule import rewrites
-from costmodel.schedule.integers.scalar import Value, choose, less, maximum, product
+from costmodel.schedule.arith.scalar import Value, choose, less, maximum, product
 from costmodel.schedule.sketch import Schedule
 from costmodel.schedule.stage import Fusion, Iterator, Relation, Stage
 from costmodel.schedule.state import MAX_LOOPS, State

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from costmodel.graph.expressions.expr import Axis, Expr
+from costmodel.graph.ir.expr import Axis, Expr
 from costmodel.graph.tensor import Operation
 from costmodel.lowering.index import ZERO, Index, constant, index_of
 from costmodel.lowering.loops import Loop
 from costmodel.lowering.region import Fixed, Span, relax, whole
-from costmodel.schedule.integers.scalar import Value, minimum
+from costmodel.schedule.arith.scalar import Value, minimum
 from costmodel.schedule.stage import Stage
 from costmodel.schedule.steps import THREADS
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from costmodel.graph.expressions.expr import COMPARISONS, Binary, Expr, render
+from costmodel.graph.ir.expr import COMPARISONS, Binary, Expr, render
 from costmodel.lowering.index import Index, Term
 from costmodel.lowering.loops import Digit, Loop
 from costmodel.lowering.lower import lower

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Var
+from costmodel.graph.ir.expr import Binary, Cast, Const, Expr, Var
 from costmodel.lowering.index import ZERO, Index, Part, Term, constant, widen
 from costmodel.lowering.loops import Digit, Loop
-from costmodel.schedule.integers.scalar import (
+from costmodel.schedule.arith.scalar import (
     Value,
     ceildiv,
     choose,

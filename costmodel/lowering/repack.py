@@ -8,8 +8,8 @@ import numpy as np
 
 from costmodel.errors import CostModelError
 from costmodel.graph import te
-from costmodel.graph.expressions.expr import Expr, Load, rewrite
 from costmodel.graph.graph import Graph
+from costmodel.graph.ir.expr import Expr, Load, rewrite
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.lowering.layout import Packing, packings
 from costmodel.lowering.lower import nest_of

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from costmodel.graph.expressions.expr import Axis
+from costmodel.graph.ir.expr import Axis
 from costmodel.graph.tensor import Operation
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
@@ -25,8 +25,8 @@ from costmodel.npu.analysis.analysis import KernelAnalysis
 from costmodel.npu.chip import SCOPES, Chip
 from costmodel.npu.kernels.graphs import GraphReader
 from costmodel.npu.kernels.kernel import Key
-from costmodel.schedule.integers.scalar import Value
-from costmodel.schedule.integers.tape import Symbol
+from costmodel.schedule.arith.scalar import Value
+from costmodel.schedule.arith.tape import Symbol
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.stage import Division, Fusion, Iterator, Relation
 from costmodel.schedule.state import State

@@ -1,7 +1,7 @@
 """A sketch's knobs in groups: those of each split, and each unroll depth."""
 
-from costmodel.schedule.integers.scalar import limits
-from costmodel.schedule.integers.tape import Symbol
+from costmodel.schedule.arith.scalar import limits
+from costmodel.schedule.arith.tape import Symbol
 from costmodel.schedule.lattice import Group
 from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.stage import Division

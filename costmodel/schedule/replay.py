@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from costmodel.graph import te
-from costmodel.graph.expressions.expr import Axis, Const, Expr, Load, rewrite
 from costmodel.graph.graph import Graph
+from costmodel.graph.ir.expr import Axis, Const, Expr, Load, rewrite
 from costmodel.graph.tensor import Operation
 from costmodel.schedule.stage import Factoring, Fusion, Iterator, Stage
 from costmodel.schedule.state import State

@@ -4,21 +4,9 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 
-from costmodel.graph.expressions.affine import constant_of
-from costmodel.graph.expressions.dtypes import is_float
-from costmodel.graph.expressions.expr import (
-    Axis,
-    Binary,
-    Cast,
-    Const,
-    Expr,
-    Load,
-    Select,
-    binary,
-    cast,
-    rewrite,
-    substitute,
-)
+from costmodel.graph.ir.affine import constant_of
+from costmodel.graph.ir.dtypes import is_float
+from costmodel.graph.ir.expr import Axis, Binary, Cast, Const, Expr, Load, Select, binary, cast, rewrite, substitute
 from costmodel.graph.tensor import Operation
 
 _memoised = lru_cache(maxsize=4096)

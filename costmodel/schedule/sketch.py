@@ -17,7 +17,7 @@ from costmodel.graph.tensor import Operation, Tensor
 from costmodel.hardware.target import Target, as_target
 from costmodel.schedule import as_python
 from costmodel.schedule import steps as step
-from costmodel.schedule.integers.tape import Tape
+from costmodel.schedule.arith.tape import Tape
 from costmodel.schedule.replay import replayed
 from costmodel.schedule.stage import Iterator, Stage
 from costmodel.schedule.state import State

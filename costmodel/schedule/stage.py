@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from costmodel.graph.expressions.expr import Axis
+from costmodel.graph.ir.expr import Axis
 from costmodel.graph.tensor import Operation
-from costmodel.schedule.integers.scalar import Value, ceildiv, minimum, product
+from costmodel.schedule.arith.scalar import Value, ceildiv, minimum, product
 from costmodel.schedule.steps import BOUND, Kind
 
 

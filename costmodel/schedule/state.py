@@ -9,8 +9,8 @@ from costmodel.errors import CostModelError
 from costmodel.graph.graph import Graph
 from costmodel.graph.tensor import Operation
 from costmodel.schedule import rewrites, steps
-from costmodel.schedule.integers.scalar import Arithmetic, Value, product
-from costmodel.schedule.integers.tape import Tape
+from costmodel.schedule.arith.scalar import Arithmetic, Value, product
+from costmodel.schedule.arith.tape import Tape
 from costmodel.schedule.stage import Division, Factoring, Fusion, Iterator, Stage
 from costmodel.schedule.steps import Step
 

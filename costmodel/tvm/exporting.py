@@ -14,8 +14,8 @@ import tvm
 from tvm import s_tir
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.dtypes import bytes_of
-from costmodel.graph.expressions.expr import Axis
+from costmodel.graph.ir.dtypes import bytes_of
+from costmodel.graph.ir.expr import Axis
 from costmodel.graph.tensor import Tensor
 from costmodel.lowering.layout import Packing, packable, packings
 from costmodel.lowering.lower import nest_of

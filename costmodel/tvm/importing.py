@@ -9,9 +9,9 @@ from tvm import tirx
 
 from costmodel.errors import CostModelError
 from costmodel.graph import te
-from costmodel.graph.expressions import arithmetic, expr
-from costmodel.graph.expressions.expr import Axis, Call, Const, Expr, Var
 from costmodel.graph.graph import Graph
+from costmodel.graph.ir import arithmetic, expr
+from costmodel.graph.ir.expr import Axis, Call, Const, Expr, Var
 from costmodel.graph.reductions import from_tvm, reduction
 from costmodel.graph.tensor import Operation, Reducer, Tensor
 

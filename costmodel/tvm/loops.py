@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from costmodel.graph.expressions.expr import Axis
+from costmodel.graph.ir.expr import Axis
 from costmodel.schedule.stage import Fusion, Iterator, Relation, Stage
 
 

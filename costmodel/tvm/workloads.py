@@ -9,9 +9,9 @@ import tvm
 from tvm import te, tirx
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.dtypes import is_float, wrapped
-from costmodel.graph.expressions.expr import Axis, Binary, Call, Cast, Const, Expr, Load, Not, Select, walk
 from costmodel.graph.graph import Graph
+from costmodel.graph.ir.dtypes import is_float, wrapped
+from costmodel.graph.ir.expr import Axis, Binary, Call, Cast, Const, Expr, Load, Not, Select, walk
 from costmodel.graph.reductions import for_tvm
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.tvm.importing import BINARY, BITWISE, originals

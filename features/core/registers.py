@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from costmodel.lowering.tabulation.program import FIRST_KNOB, LANES, Program
-from costmodel.schedule.integers import tape
+from costmodel.schedule.arith import tape
 
 _INT_RANGE = 2.0**31 - 256
 _STEEPEST = 1e12

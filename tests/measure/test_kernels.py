@@ -11,8 +11,8 @@ from costmodel.codegen.source import c_source
 from costmodel.errors import CostModelError
 from costmodel.graph import te
 from costmodel.graph.evaluate import evaluate
-from costmodel.graph.expressions.dtypes import numpy_dtype
 from costmodel.graph.graph import Graph
+from costmodel.graph.ir.dtypes import numpy_dtype
 from costmodel.graph.workloads.named import workload
 from costmodel.hardware.host import host_target
 from costmodel.hardware.machines import load_hardware

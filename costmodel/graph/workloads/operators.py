@@ -10,8 +10,8 @@ from typing import Any
 
 from costmodel.errors import CostModelError, suggestion
 from costmodel.graph import te
-from costmodel.graph.expressions.dtypes import holds, is_float
-from costmodel.graph.expressions.expr import Axis, Expr
+from costmodel.graph.ir.dtypes import holds, is_float
+from costmodel.graph.ir.expr import Axis, Expr
 from costmodel.graph.tensor import Tensor
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 from costmodel.lowering.index import Index, Part, Term, widen
 from costmodel.lowering.loops import Digit
-from costmodel.schedule.integers.scalar import Value, choose, equal, less, lowest, maximum, minimum, nonzero
+from costmodel.schedule.arith.scalar import Value, choose, equal, less, lowest, maximum, minimum, nonzero
 
 _FAR = 1 << 40
 

@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.dtypes import bytes_of
+from costmodel.graph.ir.dtypes import bytes_of
 from costmodel.hardware.target import Target
 from costmodel.lowering.layout import packable
 from costmodel.lowering.loops import Loop
@@ -12,7 +12,7 @@ from costmodel.lowering.nest import Block, Nest
 from costmodel.lowering.tabulation import access, limits, walks
 from costmodel.lowering.tabulation.rows import Row, rows_of
 from costmodel.lowering.tabulation.tables import SCOPES, Bucket, layout_of
-from costmodel.schedule.integers.scalar import Value, choose, less
+from costmodel.schedule.arith.scalar import Value, choose, less
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import BOUND, THREADS, Kind
 

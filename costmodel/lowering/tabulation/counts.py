@@ -1,25 +1,13 @@
 """How many operations of each kind a store holds once TVM has simplified it."""
 
-from costmodel.graph.expressions.dtypes import is_float
-from costmodel.graph.expressions.expr import (
-    COMPARISONS,
-    LOGICAL,
-    Binary,
-    Call,
-    Cast,
-    Const,
-    Expr,
-    Load,
-    Not,
-    Select,
-    Var,
-)
+from costmodel.graph.ir.dtypes import is_float
+from costmodel.graph.ir.expr import COMPARISONS, LOGICAL, Binary, Call, Cast, Const, Expr, Load, Not, Select, Var
 from costmodel.lowering.index import Index, Part, Term
 from costmodel.lowering.loops import Digit
 from costmodel.lowering.nest import Block
 from costmodel.lowering.region import span_of
 from costmodel.lowering.tabulation.access import merged, present
-from costmodel.schedule.integers.scalar import Value, divides, equal, less, maximum, minimum, nonzero
+from costmodel.schedule.arith.scalar import Value, divides, equal, less, maximum, minimum, nonzero
 from costmodel.schedule.rewrites import Running
 
 _TYPED = ("add", "mul", "div", "cmp", "minmax", "call", "branch", "cast")

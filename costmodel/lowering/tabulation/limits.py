@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from costmodel.graph.expressions.dtypes import bytes_of
+from costmodel.graph.ir.dtypes import bytes_of
 from costmodel.hardware.target import Target
 from costmodel.lowering.nest import Block, Nest
 from costmodel.lowering.tabulation.access import uses
 from costmodel.lowering.tabulation.counts import Counter
-from costmodel.schedule.integers.scalar import Value, less, maximum, minimum, product
+from costmodel.schedule.arith.scalar import Value, less, maximum, minimum, product
 from costmodel.schedule.rewrites import stored_values
 from costmodel.schedule.steps import THREADS, Kind
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from costmodel.schedule.integers.scalar import LARGEST, Value
-from costmodel.schedule.integers.tape import KNOB, Symbol, Tape
+from costmodel.schedule.arith.scalar import LARGEST, Value
+from costmodel.schedule.arith.tape import KNOB, Symbol, Tape
 
 LANES = 16
 """Instructions in one level of a program."""

@@ -4,7 +4,7 @@ from collections import Counter as Tally
 from dataclasses import dataclass
 from functools import lru_cache
 
-from costmodel.graph.expressions.expr import Expr, Load, Var, render, walk
+from costmodel.graph.ir.expr import Expr, Load, Var, render, walk
 from costmodel.graph.tensor import Tensor
 from costmodel.lowering.index import Index
 from costmodel.lowering.loops import Digit, Loop

@@ -12,10 +12,10 @@ from costmodel.lowering.lower import lower
 from costmodel.lowering.tabulation.cells import cells_of, order_of
 from costmodel.lowering.tabulation.program import Program, assemble
 from costmodel.lowering.tabulation.tables import Bucket, layout_of, padded
+from costmodel.schedule.arith.batch import Vectors
+from costmodel.schedule.arith.tape import Tape
 from costmodel.schedule.choices import unpacked
 from costmodel.schedule.family import Family, Placed, merged
-from costmodel.schedule.integers.batch import Vectors
-from costmodel.schedule.integers.tape import Tape
 from costmodel.schedule.sketch import Sketch, Structure
 from costmodel.schedule.state import State
 

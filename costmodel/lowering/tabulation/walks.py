@@ -3,7 +3,7 @@
 from costmodel.lowering.index import Index
 from costmodel.lowering.loops import Digit, Loop
 from costmodel.lowering.tabulation.access import present, uses
-from costmodel.schedule.integers.scalar import Value, ceildiv, choose, maximum, minimum, nonzero
+from costmodel.schedule.arith.scalar import Value, ceildiv, choose, maximum, minimum, nonzero
 
 WARP = 32
 _FAR = 1 << 40

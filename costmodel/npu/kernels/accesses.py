@@ -11,8 +11,8 @@ from costmodel import config
 from costmodel.config import Config
 from costmodel.errors import CostModelError, suggestion
 from costmodel.files import PathLike, read_text
-from costmodel.graph.expressions.dtypes import bytes_of
-from costmodel.graph.expressions.expr import Binary, Expr, Load
+from costmodel.graph.ir.dtypes import bytes_of
+from costmodel.graph.ir.expr import Binary, Expr, Load
 from costmodel.hardware.description import Count
 from costmodel.npu.kernels.isl import Tree, read_tree
 from costmodel.npu.kernels.kernel import Array, BandKernel, BandLoop, Constraint, Conv, Range, Statement, Symbolic

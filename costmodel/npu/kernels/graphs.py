@@ -3,22 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from costmodel.graph.expressions.affine import affine
-from costmodel.graph.expressions.dtypes import bytes_of
-from costmodel.graph.expressions.expr import (
-    Axis,
-    Binary,
-    Call,
-    Const,
-    Expr,
-    Load,
-    Select,
-    Var,
-    rewrite,
-    substitute,
-    walk,
-)
 from costmodel.graph.graph import Graph
+from costmodel.graph.ir.affine import affine
+from costmodel.graph.ir.dtypes import bytes_of
+from costmodel.graph.ir.expr import Axis, Binary, Call, Const, Expr, Load, Select, Var, rewrite, substitute, walk
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.npu.kernels.kernel import Array, BandKernel, BandLoop, Conv, Range, Statement
 from costmodel.npu.kernels.statements import factors, is_matrix_product, statement_of

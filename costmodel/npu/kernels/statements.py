@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from costmodel.graph.expressions.affine import affine, constant_of
-from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Load, Select, Var, walk
+from costmodel.graph.ir.affine import affine, constant_of
+from costmodel.graph.ir.expr import Binary, Cast, Const, Expr, Load, Select, Var, walk
 from costmodel.graph.tensor import Tensor
 from costmodel.npu.kernels.kernel import Access, BandLoop, Statement, Subscript
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 
 from costmodel.errors import CostModelError, suggestion
 from costmodel.graph import te
-from costmodel.graph.expressions.affine import affine
-from costmodel.graph.expressions.expr import Binary, Call, Cast, Expr, Load, Select, Var, as_expr, binary, negation
+from costmodel.graph.ir.affine import affine
+from costmodel.graph.ir.expr import Binary, Call, Cast, Expr, Load, Select, Var, as_expr, binary, negation
 from costmodel.npu.kernels.kernel import SUPPORTED_EXTENTS, Array, Size, Symbolic
 
 _OPERATORS: dict[type, str] = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from costmodel.schedule.integers.scalar import Unknown, Value, less, limits, maximum
+from costmodel.schedule.arith.scalar import Unknown, Value, less, limits, maximum
 
 # The instructions. FMA is a * b + c, and CHOOSE a * b + (1 - a) * c. The last four give 0 or 1 at integers.
 FMA, MIN, MAX, CEILDIV, CHOOSE, GATE, LESS, EQUAL, DIVIDES, KNOB = range(10)

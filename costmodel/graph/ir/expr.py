@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.dtypes import bytes_of, common, holds, is_float, wrapped
+from costmodel.graph.ir.dtypes import bytes_of, common, holds, is_float, wrapped
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 LOGICAL = ("and", "or")

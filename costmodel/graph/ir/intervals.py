@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from costmodel.graph.expressions.dtypes import is_float, range_of
-from costmodel.graph.expressions.expr import Axis, Binary, Cast, Const, Expr, Select, walk
+from costmodel.graph.ir.dtypes import is_float, range_of
+from costmodel.graph.ir.expr import Axis, Binary, Cast, Const, Expr, Select, walk
 
 Interval = tuple[int, int]
 """Both ends belong to it."""

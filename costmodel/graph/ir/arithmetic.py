@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from costmodel.errors import CostModelError
-from costmodel.graph.expressions.dtypes import HALVES, common, holds, is_float, is_signed, numpy_dtype, wrapped
-from costmodel.graph.expressions.expr import (
+from costmodel.graph.ir.dtypes import HALVES, common, holds, is_float, is_signed, numpy_dtype, wrapped
+from costmodel.graph.ir.expr import (
     COMPARISONS,
     OPERATORS,
     Binary,

@@ -1,7 +1,7 @@
 """Integer expressions as linear forms."""
 
-from costmodel.graph.expressions.dtypes import is_float
-from costmodel.graph.expressions.expr import Binary, Cast, Const, Expr, Select, Var
+from costmodel.graph.ir.dtypes import is_float
+from costmodel.graph.ir.expr import Binary, Cast, Const, Expr, Select, Var
 
 
 def affine(node: Expr) -> tuple[dict[Var, int], int] | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from costmodel.schedule.integers.scalar import LARGEST, Value
+from costmodel.schedule.arith.scalar import LARGEST, Value
 
 _SHORT = 256
 """Up to this length a vector's bytes are quicker to hash than its weighted sum is to make."""

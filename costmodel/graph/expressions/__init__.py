@@ -1,3 +1,0 @@
-"""Typed scalar expressions, and what can be proved about them."""
-
-from costmodel.graph.expressions import arithmetic as arithmetic  # which gives expressions their operators
