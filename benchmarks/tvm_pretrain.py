@@ -20,7 +20,7 @@ from costmodel import read_log
 from costmodel.datasets.dataset import Dataset, TaskId
 from costmodel.features.sets import FROM_TVM, Features
 from costmodel.formats.catalog import Catalog
-from costmodel.model.architecture import Architecture
+from costmodel.model.design import Architecture
 from costmodel.training import metrics
 from costmodel.training.loop import fit
 from costmodel.training.recipe import Recipe, Training

@@ -17,7 +17,7 @@ from costmodel.datasets.dataset import Dataset, TaskId
 from costmodel.datasets.disk.shards import Shard
 from costmodel.features.sets import Features
 from costmodel.files import claimed
-from costmodel.training.experiments import jobs, results
+from costmodel.training.experiments import jobs, report, results
 from costmodel.training.experiments.plan import Plan, selected
 from costmodel.training.experiments.settings import load_experiment
 from costmodel.training.experiments.trees import Trees, tree_scores
@@ -84,7 +84,7 @@ def work(monkeypatch):
     for module, name in ((jobs, "fit"), (Shard, "write")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, name=name, real=real: done.append(name) or real(*args))
-    monkeypatch.setattr(api, "as_html", lambda _: "")
+    monkeypatch.setattr(report, "as_html", lambda _: "")
     return done
 
 

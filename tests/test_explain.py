@@ -15,8 +15,7 @@ from costmodel.explanation.breakdown import knows, unfitted
 from costmodel.features.analytic.columns import PER
 from costmodel.features.sets import Features
 from costmodel.model.analytic import CYCLES
-from costmodel.model.architecture import Architecture
-from costmodel.model.design import Design
+from costmodel.model.design import Architecture, Design
 from costmodel.model.model import Model
 
 MACHINE = costmodel.load_hardware("epyc-zen3")

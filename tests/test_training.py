@@ -9,7 +9,7 @@ from costmodel import CostModelError, config, load_hardware
 from costmodel.datasets.dataset import Dataset, TaskId
 from costmodel.datasets.splits import held_out
 from costmodel.features.sets import Features
-from costmodel.model.architecture import Architecture
+from costmodel.model.design import Architecture
 from costmodel.training import metrics
 from costmodel.training.loop import fit
 from costmodel.training.losses import LOSSES

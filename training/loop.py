@@ -19,9 +19,8 @@ from costmodel.model.provenance import trained_on
 from costmodel.training import metrics
 from costmodel.training.checkpoints import Checkpoints, TrainingState, optimizer_state, run_digest
 from costmodel.training.devices import Devices
-from costmodel.training.optimizer import adamw
 from costmodel.training.recipe import Recipe
-from costmodel.training.step import Rates
+from costmodel.training.step import Rates, adamw
 from costmodel.training.step import step as take_step
 
 Progress = Callable[[int, int, str], None]

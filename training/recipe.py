@@ -9,7 +9,7 @@ from costmodel.config import Config
 from costmodel.datasets.splits import Split
 from costmodel.features.sets import Features
 from costmodel.files import PathLike
-from costmodel.model.architecture import Architecture
+from costmodel.model.design import Architecture
 
 Loss = Literal["logistic", "hinge", "lambdarank", "listwise", "regression"]
 _Count = Annotated[int, msgspec.Meta(ge=1)]

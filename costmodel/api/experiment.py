@@ -12,16 +12,12 @@ from costmodel.config import locate
 from costmodel.datasets.logs.paths import Paths, listed
 from costmodel.errors import CostModelError, log, require
 from costmodel.files import PathLike
-from costmodel.training.experiments import jobs, results
+from costmodel.training.experiments import jobs, report, results
 from costmodel.training.experiments.logs import ExperimentLogs
-from costmodel.training.experiments.plan import Plan, selected, variant_settings
-from costmodel.training.experiments.report import OPENING, as_html
+from costmodel.training.experiments.plan import Plan
 from costmodel.training.experiments.running import run_waves
 from costmodel.training.experiments.settings import load_experiment
 from costmodel.workers import share_gpu, usable_cores
-
-_STARTS = {"results.json": '{"version":1,"name":', "results.csv": "data,variant,seed,", "report.html": OPENING}
-"""How the files that are written open. One that does not is the user's."""
 
 
 def experiment(
@@ -45,19 +41,10 @@ def experiment(
     settings, recipes = load_experiment(path)
     logs = ExperimentLogs(path, settings.data, Path(data or path.parent), listed(workloads))
     plan = Plan(settings, recipes, logs.find, Path(cache or folder / "cache").absolute())
-    wanted = selected(settings, listed(only))
-    grid: dict[tuple[str, str, int], jobs.Job] = {}
-    for cell in settings.cells():
-        try:
-            grid |= {(*cell, seed): plan.job(*cell, seed) for seed in settings.seeds}
-        except CostModelError:
-            if cell in wanted:  # the logs of the others need not be at hand
-                raise
-    for name, start in _STARTS.items():
-        files.check_own(folder / name, start)
+    grid, chosen = plan.grid(listed(only))
+    report.check_folder(folder)
     share_gpu()
     with files.claimed(folder):
-        chosen = [job for key, job in grid.items() if key[:2] in wanted]
         log.info(f"{sum(job.result() is not None for job in chosen)} of {len(chosen)} runs are already made.")
         if waves := jobs.waves(chosen):
             pending = [job for wave in waves for job in wave]
@@ -70,31 +57,7 @@ def experiment(
                 run_waves(waves, processes or usable_cores(), ray)
             except CostModelError as error:
                 raise CostModelError(f"{path}: {error}") from error
-        runs, missing = [], []
-        for key in ((*cell, seed) for cell in settings.cells() for seed in settings.seeds):
-            names = dict(zip(("data", "variant", "seed"), key))
-            if key in grid and (result := grid[key].result()):
-                model = grid[key].model_path.name if grid[key].method == "network" else None
-                runs.append(names | {"model": model} | result)
-            else:
-                missing.append(names)
-        found = {
-            "version": results.VERSION,
-            "name": settings.name,
-            "versions": results.versions(),
-            "seeds": settings.seeds,
-            "config": settings,
-            "data": logs.described,
-            "variants": {name: variant_settings(plan, name) for name in settings.variants},
-            "summary": results.summary(runs),
-            "missing": missing,
-            "runs": runs,
-        }
-        files.write(folder / "results.json", text := msgspec.json.encode(found) + b"\n")
-        found = msgspec.json.decode(text)
-        files.write(folder / "results.csv", results.as_csv(runs))
-        files.write(folder / "report.html", as_html(found))
-    return found
+        return report.write(folder, results.gathered(plan, grid, logs.described))
 
 
 def _featurise(pending: list[jobs.Job], logs: ExperimentLogs, ray: str | None) -> None:

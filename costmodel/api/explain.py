@@ -1,15 +1,14 @@
 """`costmodel explain`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from costmodel.datasets.logs.paths import Paths
-from costmodel.datasets.logs.records import check_ansor, read_schedule
+from costmodel.datasets.logs.paths import Paths, listed
+from costmodel.datasets.logs.records import chosen_records
 from costmodel.errors import CostModelError, log
 from costmodel.explanation.report import explanation_of
 from costmodel.files import PathLike
-from costmodel.formats.log import read_log
+from costmodel.formats.catalog import Catalog
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import generic_hardware
 from costmodel.hardware.origin import Origin
@@ -48,21 +47,7 @@ def explain_log(
     workloads: Paths = None,
 ) -> dict[str, Any]:
     """`explain` for one or two lines of a log, or else for its fastest record, with their measured times."""
-    if len(lines) > 2:
-        raise CostModelError(f"{len(lines)} lines were given. Give one --line to explain, or two to compare.")
-    check_ansor(path)
-    records = read_log(path, skip=(lambda _: None) if lines else log.warning)
-    timed = {each.line: (each.time * 1e3, each.key) for each in records if not math.isnan(each.time)}
-    if not lines:
-        if not timed:
-            raise CostModelError(f"{path}: holds no measured record, so none is the best. Choose one with --line.")
-        lines = [min(timed, key=timed.__getitem__)]
-        if (count := len({key for _, key in timed.values()})) > 1:
-            log.info(f"{path} holds {count} tasks; this is its fastest record. `costmodel show` gives each task's.")
-    chosen = [
-        (f"line {line}", read_schedule(path, line, tasks, workloads), timed[line][0] if line in timed else None)
-        for line in lines
-    ]
+    chosen = chosen_records(path, lines, Catalog(listed(tasks), listed(workloads)))
     target = chosen[0][1].sketch.target
     hardware = Origin.of(path, hardware).machine(target)
     if hardware is None:

@@ -1,4 +1,4 @@
-"""What a task file or some logs hold, task by task."""
+"""What a task file, some logs or one record holds."""
 
 import math
 from collections import Counter
@@ -6,13 +6,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from costmodel.datasets.logs.featurizing import featurize_schedules
 from costmodel.datasets.logs.paths import is_work_folder
+from costmodel.datasets.logs.records import record_at, schedule_of
 from costmodel.errors import CostModelError
 from costmodel.errors import log as logger
+from costmodel.features.sets import Features
+from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import ERRORS, read_log
 from costmodel.formats.tasks import Task
 from costmodel.formats.work_folder import FAILED, outcomes, seconds
 from costmodel.graph.workloads.keys import canonical
+from costmodel.hardware.origin import Origin
+from costmodel.lowering.lower import nest_of
+from costmodel.lowering.tabulation.limits import exceeded
 
 
 def describe_task(task: Task) -> dict[str, Any]:
@@ -75,3 +82,26 @@ def summarise_logs(logs: list[str], strict: bool, same_machine: bool) -> list[di
         for fault in faults:
             logger.warning(fault)
     return [task | {"errors": dict(task["errors"])} for task in tasks.values()]
+
+
+def describe_line(log: str, line: int, features: Features, catalog: Catalog, hardware: Any) -> dict[str, Any]:
+    schedule = schedule_of(log, record := record_at(log, line), catalog)
+    rows = featurize_schedules(
+        features, [schedule], [record.time], Origin.of(log, hardware).machine(record.target)
+    ).rows
+    blocks = dict.fromkeys(block for block, _ in nest_of(schedule).stores())
+    stores = [tensor.name for block in blocks for tensor in block.stage.op.outputs]
+    return {
+        "file": log,
+        "line": line,
+        "workload_key": record.key,
+        "time_ms": None if math.isnan(record.time) else record.time * 1e3,
+        "over_limits": exceeded(nest_of(schedule), record.target),
+        "knobs": {knob.name: value for knob, value in zip(schedule.sketch.knobs, schedule.knobs)},
+        "nest": str(schedule),
+        "python": schedule.python(),
+        "te": schedule.python("te"),
+        "stores": [
+            {"name": name, "features": dict(zip(features.names, row.tolist()))} for name, row in zip(stores, rows)
+        ],
+    }

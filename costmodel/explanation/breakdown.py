@@ -18,8 +18,7 @@ from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
 from costmodel.lowering.tabulation.tabulate import tables_of
 from costmodel.model.analytic import CAUSES, CYCLES
-from costmodel.model.architecture import Architecture
-from costmodel.model.design import Design
+from costmodel.model.design import Architecture, Design
 from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule
 

@@ -1,18 +1,33 @@
 """A model without its weights."""
 
-from typing import Any, NamedTuple
+import importlib
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import msgspec
 from jaxtyping import Array, Bool, Float
 
+from costmodel.config import Config
 from costmodel.features.core.compiling import kept
 from costmodel.features.sets import Features
-from costmodel.model.architecture import Architecture
 
 Weights = dict[str, Array]
 """A network's arrays by path. In a model, each has a leading axis over the ensemble's members."""
+
+
+class Architecture(Config, frozen=True, kw_only=True):
+    """`pooling` says what a store's output is.
+
+    "sum": a part of the score. "time": the logarithm of a part of the time. "residual": a vector, summed over the
+    stores and passed through two residual layers, as in TenSet. "analytic": the logarithms of factors on the analytic
+    model's time for that store, one for each kind of work; `depth = 0` leaves the analytic model alone.
+    """
+
+    width: Annotated[int, msgspec.Meta(ge=1, le=8192)] = 128
+    depth: Annotated[int, msgspec.Meta(ge=0, le=64)] = 2
+    pooling: Literal["sum", "time", "residual", "analytic"] = "sum"
+    members: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
 
 
 class Design(NamedTuple):
@@ -45,6 +60,4 @@ class Design(NamedTuple):
 
 def _networks() -> Any:
     """Flax is slow to import, and a command that finds its traces on disk does without it."""
-    from costmodel.model import network
-
-    return network
+    return importlib.import_module("costmodel.model.network")

@@ -14,8 +14,7 @@ from costmodel.errors import CostModelError, suggestion
 from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.hardware.description import Hardware
-from costmodel.model.architecture import Architecture
-from costmodel.model.design import Design, Weights
+from costmodel.model.design import Architecture, Design, Weights
 
 VERSION = 1
 SHIPPED = Path(__file__).parent.parent / "assets" / "models"

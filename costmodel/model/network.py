@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from costmodel.model.analytic import CYCLES, AnalyticModel
-from costmodel.model.architecture import Architecture
+from costmodel.model.design import Architecture
 
 _PRECISION = (
     jax.lax.Precision.HIGHEST

@@ -9,8 +9,7 @@ from costmodel import CostModelError, Sketch, Target, load_hardware, workload
 from costmodel.features.sets import Features
 from costmodel.lowering.lower import nest_of
 from costmodel.lowering.tabulation.limits import exceeded
-from costmodel.model.architecture import Architecture
-from costmodel.model.design import Design
+from costmodel.model.design import Architecture, Design
 from costmodel.model.model import Model
 from costmodel.search.methods import METHODS, find_schedules
 from costmodel.search.objective import Objective

@@ -1,5 +1,6 @@
 """One run of an experiment. A job is a small picklable value, and reads and writes only its cache folder."""
 
+import hashlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from costmodel import files
+from costmodel import __version__, files
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.disk.store import DatasetFolder
 from costmodel.datasets.splits import Split, held_out
@@ -17,13 +18,24 @@ from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
 from costmodel.model.model import Model, load_model
 from costmodel.training import metrics
-from costmodel.training.experiments.cache import digest, meaning
 from costmodel.training.experiments.trees import Trees, tree_scores
 from costmodel.training.loop import Progress, fit
 from costmodel.training.recipe import Recipe
 
 TOP_K = 20
 _POINTS = 500
+VERSION = 1
+"""Part of every digest, so files of another format are never opened."""
+
+
+def digest(*parts: Any) -> str:
+    """The name of a finished piece, from all that went into it."""
+    return hashlib.sha256(msgspec.json.encode([VERSION, __version__, *parts], order="sorted")).hexdigest()[:32]
+
+
+def meaning(features: Features) -> Any:
+    """What a digest must cover for these columns to mean the same."""
+    return [features, features.versions, features.names]
 
 
 class LogSet(NamedTuple):

@@ -14,8 +14,7 @@ from costmodel.formats.log import read_log
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import as_first_shipped, known_hardware, load_hardware
 from costmodel.hardware.origin import Origin
-from costmodel.training.experiments.cache import digest
-from costmodel.training.experiments.jobs import LogSet
+from costmodel.training.experiments.jobs import LogSet, digest
 from costmodel.training.experiments.settings import Data, beside
 
 

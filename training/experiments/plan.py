@@ -1,6 +1,7 @@
 """From a config to its jobs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from costmodel.features.sets import SETS, Features
 from costmodel.training.experiments.jobs import Job, LogSet, Subset
 from costmodel.training.experiments.settings import Experiment
 from costmodel.training.recipe import Recipe
+
+Grid = dict[tuple[str, str, int], Job]
+"""Runs by data set, variant and seed."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,14 @@ class Plan:
         trees = variant.trees if variant.method == "xgboost" else None
         label = f"{data}, {name}, seed {seed}"
         return Job(label, self.cache, variant.method, recipe, trees, seed, train, test, variant.records_per_task, init)
+
+    def grid(self, only: Sequence[str]) -> tuple[Grid, list[Job]]:
+        """Every run, and those that are to be made now. The logs of the others need not be at hand."""
+        wanted, grid = selected(self.experiment, only), Grid()
+        for cell in self.experiment.cells():
+            with suppress(*() if cell in wanted else [CostModelError]):
+                grid |= {(*cell, seed): self.job(*cell, seed) for seed in self.experiment.seeds}
+        return grid, [job for key, job in grid.items() if key[:2] in wanted]
 
     def _columns(self, data: str, features: Features) -> Features:
         """Every set that some variant reads from this data set with the same options, so one pass serves them all."""

@@ -1,14 +1,18 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""An experiment's three files. report.html has no script and nothing to fetch."""
 
 import base64
 import json
 from collections.abc import Iterable, Sequence
 from html import escape
+from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from costmodel import files
 from costmodel.errors import CostModelError, log
 from costmodel.training.experiments.plots import plots
-from costmodel.training.experiments.results import spelled
+from costmodel.training.experiments.results import VERSION, as_csv, spelled
 
 _SHOWN = {"pairwise": "Pairwise", "top1": "Top-1", "top5": "Top-5", "kendall_tau": "Kendall's tau"}
 OPENING = (
@@ -21,6 +25,20 @@ table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-
 th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid #ddd }
 figure { margin: 1.5em 0 } figcaption { color: #555 } img { max-width: 100% } pre { overflow-x: auto }
 """
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse to replace a file that does not open as ours do."""
+    starts = {"results.json": f'{{"version":{VERSION},"name":', "results.csv": "data,variant,seed,"}
+    for name, start in (starts | {"report.html": OPENING}).items():
+        files.check_own(folder / name, start)
+
+
+def write(folder: Path, found: dict[str, Any]) -> dict[str, Any]:
+    files.write(folder / "results.json", text := msgspec.json.encode(found) + b"\n")
+    files.write(folder / "results.csv", as_csv(found["runs"]))
+    files.write(folder / "report.html", as_html(plain := msgspec.json.decode(text)))
+    return plain
 
 
 def as_html(results: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from costmodel import __version__
+from costmodel.training.experiments.plan import Grid, Plan, variant_settings
 from costmodel.training.metrics import METRICS
 
 VERSION = 1
@@ -46,6 +47,22 @@ def summary(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
         | {name: estimate([run[name] for run in own]) for name in (*METRICS, "train_seconds")}
         for (data, variant), own in cells.items()
     ]
+
+
+def gathered(plan: Plan, grid: Grid, data: dict[str, Any]) -> dict[str, Any]:
+    """What results.json holds."""
+    settings, runs, missing = plan.experiment, [], []
+    for key in ((*cell, seed) for cell in settings.cells() for seed in settings.seeds):
+        names = dict(zip(("data", "variant", "seed"), key))
+        if key in grid and (result := grid[key].result()):
+            runs.append(
+                names | {"model": grid[key].model_path.name if grid[key].method == "network" else None} | result
+            )
+        else:
+            missing.append(names)
+    about = {"version": VERSION, "name": settings.name, "versions": versions(), "seeds": settings.seeds}
+    about |= {"config": settings, "data": data, "variants": {n: variant_settings(plan, n) for n in settings.variants}}
+    return about | {"summary": summary(runs), "missing": missing, "runs": runs}
 
 
 def as_csv(runs: list[dict[str, Any]]) -> str:

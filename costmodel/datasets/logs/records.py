@@ -1,12 +1,14 @@
 """One record of a log, by its line."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from costmodel.datasets.logs.paths import Paths, is_work_folder, listed
 from costmodel.errors import CostModelError
+from costmodel.errors import log as logger
 from costmodel.files import PathLike
 from costmodel.formats.catalog import Catalog
-from costmodel.formats.log import Record, lines_of, parse_record
+from costmodel.formats.log import Record, lines_of, parse_record, read_log
 from costmodel.formats.work_folder import RECORDS, file_of
 from costmodel.lowering.lower import nest_of
 from costmodel.schedule.sketch import Schedule
@@ -45,3 +47,17 @@ def schedule_of(log: PathLike, record: Record, catalog: Catalog) -> Schedule:
     except CostModelError as error:
         raise CostModelError(f"{log}:{record.line}: {error}") from error
     return schedule
+
+
+def chosen_records(path: PathLike, lines: Sequence[int], catalog: Catalog) -> list[tuple[str, Schedule, float | None]]:
+    """The name, schedule and milliseconds of one or two lines of a log, or else of its fastest record."""
+    if len(lines) > 2:
+        raise CostModelError(f"{len(lines)} lines were given. Give one --line to explain, or two to compare.")
+    check_ansor(path)
+    timed = [each for each in read_log(path, skip=(lambda _: None) if lines else logger.warning) if each.time > 0]
+    if not (lines or timed):
+        raise CostModelError(f"{path}: holds no measured record, so none is the best. Choose one with --line.")
+    if not lines and (count := len({each.key for each in timed})) > 1:
+        logger.info(f"{path} holds {count} tasks; this is its fastest record. `costmodel show` gives each task's.")
+    records = [record_at(path, line) for line in lines] or [min(timed, key=lambda each: each.time)]
+    return [(f"line {r.line}", schedule_of(path, r, catalog), r.time * 1e3 if r.time > 0 else None) for r in records]

@@ -17,7 +17,7 @@ from costmodel.errors import CostModelError
 from costmodel.features.sets import FROM_TVM
 from costmodel.files import PathLike
 from costmodel.formats.work_folder import seconds
-from costmodel.model.architecture import Architecture
+from costmodel.model.design import Architecture
 from costmodel.model.model import Model, load_model
 from costmodel.model.provenance import kind_of
 from costmodel.training.loop import fit
