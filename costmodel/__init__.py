@@ -16,7 +16,7 @@ _PUBLIC = {
     "load_hardware": "hardware.machines",
     "Graph": "graph.graph",
     "te": "graph.te",
-    "register_workload": "graph.workloads.registry",
+    "register_workload": "graph.registry",
     "workload": "graph.workloads.named",
     "Sketch": "schedule.sketch",
     "Schedule": "schedule.sketch",

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from costmodel.errors import CostModelError
 from costmodel.features.core.batching import (
     HardwareLike,
     Sketches,
+    first,
     hardware_of,
     in_chunks,
-    machine_for,
     machine_of,
     over_knobs,
 )
@@ -24,10 +25,11 @@ from costmodel.features.core.families import IN_MEMORY, Buckets, over_families, 
 from costmodel.features.core.nests import Nests
 from costmodel.features.sets import Features, Machine
 from costmodel.hardware.description import Hardware
+from costmodel.hardware.machines import assumed_hardware
 from costmodel.hardware.target import Target
 from costmodel.lowering.tabulation.tabulate import FamilyTables, Given, ScheduleTables, SketchTables, all_lowered
 from costmodel.schedule.family import Placed, families_of
-from costmodel.schedule.sketch import Schedule, Structure
+from costmodel.schedule.sketch import Schedule, Sketch, Structure
 
 Rows = tuple[Float[Array, "N S column"], Bool[Array, "N S"], Bool[Array, " N"]]
 """Features, zero in padding; which stores are real; which schedules are within the target's limits."""
@@ -64,6 +66,21 @@ def rows_of_families(
         values = np.require(values, requirements="W")
         values[moved] = values[moved[:, None], order[moved]]
     return values, mask[:, : order.shape[1]], valid
+
+
+def machine_for(
+    features: Features, sketches: Sketches, hardware: HardwareLike, fallback: Hardware | None = None
+) -> Machine:
+    """`machine_of`, with whatever else these features need to know of a sketch."""
+    target = first(sketches).target
+    machine = machine_of(hardware, target, fallback)
+    for other in () if isinstance(sketches, Sketch) else {each.target for each in sketches} - {target}:
+        if hardware is None and assumed_hardware(other, fallback) != assumed_hardware(target, fallback):
+            raise CostModelError("These sketches are for different machines. Score each machine's in its own call.")
+        machine_of(hardware, other, fallback)
+    for name, function in features.of_sketch.items() if isinstance(sketches, Sketch) else ():
+        machine = {**machine, name: function(first(sketches).structure, hardware_of(hardware, target, fallback))}
+    return machine
 
 
 def by_sketch(schedules: Sequence[Schedule]) -> Iterator[OfSketch]:

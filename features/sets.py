@@ -1,7 +1,7 @@
 """The named, versioned feature sets, and the one function that extracts any combination of them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 import msgspec
@@ -12,13 +12,10 @@ from costmodel.config import Config
 from costmodel.errors import CostModelError, suggestion
 from costmodel.features import ansor, loop_block, on_chip, tir
 from costmodel.features.analytic import columns as analytic
-from costmodel.features.core.nests import Nests
+from costmodel.features.core.nests import Machine, Nests
 from costmodel.hardware.description import Hardware
 from costmodel.npu.sketches import FEATURE_NAMES
 from costmodel.schedule.sketch import Structure
-
-Machine = Mapping[str, Any]
-"""`Hardware.parameters()`: numbers that a gradient can reach."""
 
 
 class Features(Config, frozen=True, kw_only=True):

@@ -12,7 +12,7 @@ from costmodel.datasets.disk.updating import Update, stored_features, updated_fe
 from costmodel.datasets.logs.featurizing import Featurizer
 from costmodel.datasets.logs.paths import Paths, find_logs, is_dataset, is_work_folder, listed
 from costmodel.datasets.logs.problems import reported
-from costmodel.datasets.logs.sources import featurized
+from costmodel.datasets.sources import featurized
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 from costmodel.formats.catalog import Definitions

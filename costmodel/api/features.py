@@ -8,7 +8,7 @@ import numpy as np
 from costmodel import files
 from costmodel.api.work_folders import read_work_folder
 from costmodel.datasets.disk.npz import record_arrays, stream_to_npz
-from costmodel.datasets.logs.sources import Logs, Reading, Sources
+from costmodel.datasets.sources import Logs, Reading, Sources
 from costmodel.features.extract import features_named
 from costmodel.files import PathLike
 

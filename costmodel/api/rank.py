@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from costmodel.api.work_folders import read_work_folder
 from costmodel.datasets.logs.paths import Paths, listed
-from costmodel.datasets.logs.sources import Logs, Reading, Sources
+from costmodel.datasets.sources import Logs, Reading, Sources
 from costmodel.files import PathLike
 from costmodel.formats.tasks import read_tasks
 from costmodel.model.model import Model, load_model

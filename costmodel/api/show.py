@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from costmodel.datasets.logs.paths import Paths, find_logs, is_dataset, is_work_folder, listed
-from costmodel.datasets.logs.sources import Reading
+from costmodel.datasets.sources import Reading
 from costmodel.datasets.summaries import describe_line, describe_task, summarise_logs
 from costmodel.errors import CostModelError, require
 from costmodel.features.extract import features_named

@@ -10,7 +10,7 @@ from costmodel import files
 from costmodel.api.work_folders import read_work_folder
 from costmodel.datasets.logs.paths import paths_among
 from costmodel.datasets.logs.problems import report_training_data
-from costmodel.datasets.logs.sources import Logs, Reading, Sources
+from costmodel.datasets.sources import Logs, Reading, Sources
 from costmodel.files import PathLike
 from costmodel.model.model import Model, load_model
 from costmodel.progress import progress

@@ -10,7 +10,7 @@ import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
 from costmodel.errors import CostModelError
-from costmodel.graph.workloads.registry import load_workloads
+from costmodel.graph.registry import load_workloads
 
 
 def command(

@@ -12,9 +12,9 @@ from costmodel.files import PathLike
 from costmodel.formats.log import Record
 from costmodel.formats.tasks import Task, tasks_of
 from costmodel.graph.graph import Graph
+from costmodel.graph.registry import load_workloads, registered
 from costmodel.graph.workloads.keys import canonical
 from costmodel.graph.workloads.named import workload_of_key
-from costmodel.graph.workloads.registry import load_workloads, registered
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.schedule.steps import open_knobs
 

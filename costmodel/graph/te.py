@@ -22,8 +22,8 @@ from costmodel.graph.ir.arithmetic import as_index, operands, operate, truth
 from costmodel.graph.ir.dtypes import bytes_of, holds, is_float
 from costmodel.graph.ir.expr import Axis, Call, Expr, as_expr, binary
 from costmodel.graph.reductions import Reduction, comm_reducer, max_value, min_value, reduce_axis, several
+from costmodel.graph.registry import register_workload
 from costmodel.graph.tensor import Operation, Tensor
-from costmodel.graph.workloads.registry import register_workload
 
 __all__ = [
     "abs", "all", "any", "argmax", "argmin", "cast", "ceil", "comm_reducer", "compute", "const", "cos", "erf",

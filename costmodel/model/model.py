@@ -175,7 +175,7 @@ class Model:
 
     def machine(self, sketch: Sketches, hardware: HardwareLike = None) -> Machine:
         self.provenance.check("gpu" if batching.first(sketch).target.gpu else "cpu")
-        return batching.machine_for(self.features, sketch, hardware, self.hardware)
+        return extract.machine_for(self.features, sketch, hardware, self.hardware)
 
     def save(self, path: PathLike) -> None:
         write_model(ModelFile(self.design, self.weights, self.hardware, self.info), path)

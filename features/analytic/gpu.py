@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from costmodel.features.analytic.body import Body, chunks, inner_sum, power, step
+from costmodel.features.core.nests import WIDE_WARP
 from costmodel.lowering.tabulation.walks import WARP
 from costmodel.schedule.steps import BLOCKS, THREADS
 
 COMPILER_UNROLLS = 16
-WIDE_WARP = "wide_warp"
-"""A key that a machine has if its warps are of 64 threads."""
 _BANK_BYTES, _BANKS = 4, 32
 _REGISTER_UNIT, _SCHEDULERS = 256.0, 4
 """A warp gets its registers in such units, from the file of one of a multiprocessor's schedulers."""

@@ -14,8 +14,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from costmodel.errors import CostModelError, suggestion
-from costmodel.features.analytic.gpu import WIDE_WARP
-from costmodel.features.sets import Features, Machine
+from costmodel.features.core.nests import WIDE_WARP, Machine
 from costmodel.hardware.description import Hardware, check_kind, check_number
 from costmodel.hardware.machines import assumed_hardware, load_hardware, shared_allocation
 from costmodel.hardware.target import Target
@@ -71,21 +70,6 @@ def _changed(hardware: Hardware, values: dict[str, Any], names: Iterable[str]) -
             check_number(name, value)
             fields[name] = math.ceil(value) if isinstance(fields[name], int) else value
     return load_hardware(fields)
-
-
-def machine_for(
-    features: Features, sketches: Sketches, hardware: HardwareLike, fallback: Hardware | None = None
-) -> Machine:
-    """`machine_of`, with whatever else these features need to know of a sketch."""
-    target = first(sketches).target
-    machine = machine_of(hardware, target, fallback)
-    for other in () if isinstance(sketches, Sketch) else {each.target for each in sketches} - {target}:
-        if hardware is None and assumed_hardware(other, fallback) != assumed_hardware(target, fallback):
-            raise CostModelError("These sketches are for different machines. Score each machine's in its own call.")
-        machine_of(hardware, other, fallback)
-    for name, function in features.of_sketch.items() if isinstance(sketches, Sketch) else ():
-        machine = {**machine, name: function(first(sketches).structure, hardware_of(hardware, target, fallback))}
-    return machine
 
 
 def first(sketches: Sketches) -> Sketch:

@@ -113,6 +113,5 @@ def _options(level: int) -> dict[str, Any] | None:
             return b"refused"
         return b"taken"
 
-    return (
-        cpu_options(level) if jax.default_backend() == "cpu" and kept(("options", level), probe) == b"taken" else None
-    )
+    taken = jax.default_backend() == "cpu" and kept(("options", level), probe) == b"taken"
+    return cpu_options(level) if taken else None

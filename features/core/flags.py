@@ -6,12 +6,9 @@ from typing import Any
 
 def cpu_options(level: int) -> dict[str, Any]:
     """Compiler options for an optimisation level from 0 to 2."""
-    options = {"xla_cpu_use_fusion_emitters": False, "xla_llvm_disable_expensive_passes": True}
-    return (
-        options
-        | {"xla_backend_optimization_level": level}
-        | ({"xla_cpu_prefer_vector_width": 512} if level == 2 else {})
-    )
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_llvm_disable_expensive_passes": True}
+    options |= {"xla_cpu_prefer_vector_width": 512} if level == 2 else {}
+    return options | {"xla_backend_optimization_level": level}
 
 
 def optimise_less() -> None:

@@ -4,8 +4,9 @@ The batch is always the last axis, so that each operation is one long vector loo
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,10 @@ from costmodel.lowering.tabulation.tables import Bucket, Tables, layout_of
 from costmodel.lowering.tabulation.tabulate import Given, ScheduleTables, SketchTables
 from costmodel.schedule.steps import Kind
 
+Machine = Mapping[str, Any]
+"""`Hardware.parameters()`: numbers that a gradient can reach."""
+WIDE_WARP = "wide_warp"
+"""A key that a machine has if its warps are of 64 threads."""
 LARGEST = 1e30
 """Products are capped here, far above any real count, so that values and gradients stay finite."""
 

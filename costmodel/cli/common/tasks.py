@@ -9,7 +9,7 @@ import typer
 from costmodel import files
 from costmodel.cli.common import options
 from costmodel.errors import CostModelError
-from costmodel.graph.workloads.registry import load_workloads
+from costmodel.graph.registry import load_workloads
 
 What = Annotated[
     list[str],

@@ -62,16 +62,11 @@ class Shard(msgspec.Struct, frozen=True):
             inside = (start >= 0) & (stores >= 0) & (start <= self.rows - stores) & (records["file"] == 0)
             if not (inside & (task >= 0) & (task < len(self.tasks))).all():
                 raise ValueError("a record points outside it")
-            path, shape = rows, (self.rows, len(_names(stored)))
+            path, shape = rows, (self.rows, len(stored.names))
             lazy = _Rows(rows, _mapped(rows, _ROW, shape), _columns(stored, wanted))
         except (OSError, ValueError) as error:
             raise damaged(path, error) from error
         return Dataset(wanted, lazy, records, [log], [TaskId(*task, "") for task in self.tasks], self.hardware)
-
-
-@lru_cache(maxsize=16)
-def _names(features: Features) -> list[str]:
-    return features.names
 
 
 @lru_cache(maxsize=16)

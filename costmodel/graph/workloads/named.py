@@ -6,9 +6,9 @@ from typing import Any
 
 from costmodel.errors import CostModelError, suggestion
 from costmodel.graph.graph import Graph
+from costmodel.graph.registry import registered
 from costmodel.graph.te import placeholder
 from costmodel.graph.workloads import keys, operators
-from costmodel.graph.workloads.registry import registered
 
 LIBRARY = "costmodel."
 """The prefix of the library's operators in a workload key, which keeps them apart from users' names."""

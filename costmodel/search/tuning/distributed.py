@@ -80,9 +80,8 @@ class _Collection:
                 graph, target, _ = self.jobs[number]
                 self._done(number, self.fill(graph, target, full[0], self.count, lambda _: ()))
                 continue
-            owners = [
-                name for folder in sorted(sizes, key=lambda f: -sizes[f]) for name in nodes if _owns(name, folder)
-            ]
+            fullest = sorted(sizes, key=lambda folder: -sizes[folder])
+            owners = [name for folder in fullest for name in nodes if folder.name.endswith(host_suffix(name))]
             (own[owners[0]] if owners else free).append(number)
         busy = [name for name in nodes if own[name] or free]
         threads = [threading.Thread(target=self._work, args=(n, nodes[n], own[n], free), daemon=True) for n in busy]
@@ -130,10 +129,6 @@ class _Collection:
         done, where = len(self.results), result.log.parent.name
         label = task_label(result.key, self.jobs[number].graph)
         log.info(f"[{done}/{len(self.jobs)}] {label}: {result.records} records, {result.added} new, on {where}")
-
-
-def _owns(name: str, folder: Path) -> bool:
-    return folder.name.endswith(host_suffix(name))
 
 
 def _taken(*queues: deque[int]) -> int | None:

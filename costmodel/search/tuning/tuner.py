@@ -106,7 +106,7 @@ class Tuner:
         share = int(np.clip(trials // (2 * len(self.tasks)), 1, BATCH)) if trials > 1 else 1
         while self.trials < trials and (waiting := [task for task in self.tasks if not task.exhausted]):
             new = [task for task in waiting if not task.records]
-            task = max(new, key=_work) if new else max(waiting, key=lambda task: task.promise)
+            task = max(new or waiting, key=lambda task: task.weight * task.space.graph.flops if new else task.promise)
             if not new or len(new) == len(self.tasks) or not self._learnt:
                 self.learn()
             left = trials - self.trials
@@ -181,7 +181,3 @@ class Tuner:
                     taken.add(score)
                     kinds[kind] += 1
         return chosen
-
-
-def _work(task: Trials) -> float:
-    return task.weight * task.space.graph.flops
