@@ -22,7 +22,7 @@ from costmodel.features.sets import FROM_TVM, Features
 from costmodel.formats.catalog import Catalog
 from costmodel.model.design import Architecture
 from costmodel.training import metrics
-from costmodel.training.loop import fit
+from costmodel.training.loop import trained
 from costmodel.training.recipe import Recipe, Training
 from costmodel.tvm import export_schedule, export_target
 from costmodel.tvm.meta_schedule.datasets import read_work_folder
@@ -64,7 +64,7 @@ def cross_validate(measured: Dataset, more: Dataset, features: Features) -> dict
     measured, more = narrowed(measured), narrowed(more)
     folds, scores = measured.records["task"] % FOLDS, np.zeros(len(measured))
     for fold in range(FOLDS):
-        model = fit(Dataset.join([measured.select(folds != fold), more]), RECIPE)
+        model = trained(Dataset.join([measured.select(folds != fold), more]), RECIPE)
         scores[folds == fold] = metrics.member_scores(model, measured.select(folds == fold)).mean(1)
     figures = metrics.summarise(measured, scores)
     return {name: round(figures[name], 3) for name in ("pairwise", "top1", "top5")}
@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true")
     options = parser.parse_args()
     measured, more = read_work_folder(options.work, strict=True), exported(options.folder, options.machine)
-    model = fit(Dataset.join([measured, more]), RECIPE)
+    model = trained(Dataset.join([measured, more]), RECIPE)
     model.save(options.output)
     print(json.dumps({name: model.info[name] for name in ("tasks", "records")} | {"exported": len(more)}), flush=True)
     for features in (FROM_TVM, Features(sets=FROM_TVM.sets[:1])) if options.check else ():

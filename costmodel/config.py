@@ -86,7 +86,14 @@ def convert(kind: type[C], table: dict[str, Any], source: str, text: str = "") -
         where = _where(source, text, key, place.rpartition(".")[0])
         raise CostModelError(f"{where}: {str(error).replace('$.', '')}. {remedy}") from error
     except CostModelError as error:  # from a check of the whole table, whose message starts with the key
-        key = next((word for word in re.findall(r"\w+", str(error)) if word in table), "")
+        key = next((word for word in re.findall(r"\w+", str(error)) if not isinstance(table.get(word, {}), dict)), "")
+        quoted = re.search(r"'(.+?)'", str(error))  # or else quotes the value
+        if (
+            not key
+            and quoted
+            and (value := re.search(rf"^[^#\n]*[\"']{re.escape(quoted[1])}[\"']", text, re.MULTILINE))
+        ):
+            source += f":{text.count(chr(10), 0, value.start()) + 1}"
         raise CostModelError(f"{_where(source, text, key, '')}: {error}") from error
 
 

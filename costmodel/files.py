@@ -17,6 +17,7 @@ import filelock
 from costmodel.errors import CostModelError, require
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike] | None
 
 DATASET = "costmodel-dataset.json"
 """The file that marks a folder as a data set."""
@@ -30,6 +31,13 @@ _SIGNATURES = {
 }
 _ENDS = 1 << 16
 _ARCHIVES: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
+
+
+def listed(items: Any) -> list[Any]:
+    """None, one thing or several, as a list."""
+    if items is None:
+        return []
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str | os.PathLike) else [items]
 
 
 def encoding_of(start: bytes) -> str:

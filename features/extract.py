@@ -23,6 +23,7 @@ from costmodel.features.core.batching import (
 from costmodel.features.core.compiling import quickly_compiled
 from costmodel.features.core.families import IN_MEMORY, Buckets, over_families, store_order
 from costmodel.features.core.nests import Nests
+from costmodel.features.own import FeatureSet
 from costmodel.features.sets import Features, Machine
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import assumed_hardware
@@ -33,6 +34,8 @@ from costmodel.schedule.sketch import Schedule, Sketch, Structure
 
 Rows = tuple[Float[Array, "N S column"], Bool[Array, "N S"], Bool[Array, " N"]]
 """Features, zero in padding; which stores are real; which schedules are within the target's limits."""
+
+Sets = str | FeatureSet | Sequence[str | FeatureSet]
 
 OfSketch = tuple[Any, Structure, np.ndarray]
 """The positions of some schedules, their sketch, and their knobs."""
@@ -60,6 +63,8 @@ def rows_of_families(
     values, mask, valid = over_families(
         partial(rows_from_host, features, machine), parts, buckets.holding(parts), given
     )
+    if features.by_step:
+        return values, mask, valid
     order = store_order(parts, max(part.bucket.stores for part in parts))
     values, moved = values[:, : order.shape[1]], np.flatnonzero((order != np.arange(order.shape[1])).any(1))
     if len(moved):
@@ -118,7 +123,7 @@ def by_target(
         groups.setdefault(placed.family.structure.target, []).append(placed)
     positions, results, sketches = [], [], list(sketches if features.of_sketch else ())
     for target, group in groups.items():
-        machine, (at, parts) = machine_of(hardware, target, fallback), all_lowered(group, "analytic" in features.sets)
+        machine, (at, parts) = machine_of(hardware, target, fallback), all_lowered(group, features.needs_hardware)
         positions.append(at)
         given = given_rows(features, sketches, hardware_of(hardware, target, fallback), at)
         results.append(function(machine, parts, given))
@@ -150,7 +155,7 @@ def of_schedules(
 def extract_features(
     sketch: Sketches,
     knobs: ArrayLike | Sequence[Any],
-    sets: str | Sequence[str] = "ansor",
+    sets: Sets = "ansor",
     hardware: HardwareLike = None,
     **options: int,
 ) -> tuple[Float[Array, "... S column"], Bool[Array, "... S"]]:
@@ -163,15 +168,19 @@ def extract_features(
     return over_knobs(kernel, sketch, knobs)[:2]
 
 
-def feature_names(sets: str | Sequence[str] = "ansor", **options: int) -> list[str]:
+def feature_names(sets: Sets = "ansor", **options: int) -> list[str]:
     """The columns of these feature sets, in order."""
     return features_named(sets, **options).names
 
 
-def features_named(sets: str | Sequence[str], **options: Any) -> Features:
+def features_named(sets: Sets, **options: Any) -> Features:
     """Names may be listed, or joined by commas or plus signs."""
-    text = sets if isinstance(sets, str) else ",".join(sets)
-    return Features(sets=tuple(name.strip() for name in text.replace("+", ",").split(",")), **options)
+    given = [sets] if isinstance(sets, str | FeatureSet) else list(sets)
+    for each in (each for each in given if not isinstance(each, str | FeatureSet)):
+        raise CostModelError(f"{each!r:.80} is not a feature set. Give a shipped set's name, or a FeatureSet.")
+    text = ",".join(each if isinstance(each, str) else each.name for each in given)
+    own = tuple(each.reference for each in given if isinstance(each, FeatureSet))
+    return Features(sets=tuple(name.strip() for name in text.replace("+", ",").split(",")), own=own, **options)
 
 
 @jax.jit

@@ -81,7 +81,7 @@ def root(made, tmp_path):
 def work(monkeypatch):
     """What a run trains and featurises. Reports, which are slow to draw, are left out."""
     done = []
-    for module, name in ((jobs, "fit"), (Shard, "write")):
+    for module, name in ((jobs, "trained"), (Shard, "write")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, name=name, real=real: done.append(name) or real(*args))
     monkeypatch.setattr(report, "as_html", lambda _: "")
@@ -134,7 +134,7 @@ def test_damaged_pieces_are_made_again_and_no_others(root, work):
     for path in [*root.glob("out/cache/runs/*"), root / "out/cache/models" / runs(before, "tuned")[0]["model"]]:
         path.write_bytes(path.read_bytes()[:50])
     assert [run["pairwise"] for run in again(root)["runs"]] == [run["pairwise"] for run in before["runs"]]
-    assert work == ["fit"]
+    assert work == ["trained"]
 
 
 def test_new_test_logs_are_judged_by_the_old_models(root, work):
@@ -146,8 +146,8 @@ def test_new_test_logs_are_judged_by_the_old_models(root, work):
 def test_a_changed_recipe_is_trained_again_and_only_picks_what(root, work):
     (root / "small.toml").write_text(SMALL + "learning_rate = 0.001\n")
     found = again(root, only="small")
-    assert work == ["fit"] * 2 and [run["variant"] for run in found["missing"]] == ["tuned"] * 2
-    assert not again(root)["missing"] and work == ["fit"] * 4
+    assert work == ["trained"] * 2 and [run["variant"] for run in found["missing"]] == ["tuned"] * 2
+    assert not again(root)["missing"] and work == ["trained"] * 4
 
 
 def test_a_second_run_on_the_folder_is_refused(root):
@@ -197,7 +197,7 @@ def test_featurised_data_sets_stand_in_for_logs(root, work):
     assert [run["pairwise"] for run in runs(again(root, only="small"), "small")] == [
         run["pairwise"] for run in runs(before, "small")
     ]
-    assert work == ["fit"] * 2
+    assert work == ["trained"] * 2
 
 
 def test_trees_learn_a_sum_over_stores():

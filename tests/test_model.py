@@ -124,7 +124,7 @@ def test_a_version_1_model_file_opens_and_scores_as_it_did():
     )
 
 
-def test_a_damaged_or_newer_model_file_gets_one_clear_message(model, tmp_path, monkeypatch):
+def test_a_damaged_or_newer_model_file_gets_one_clear_message(model, tmp_path):
     model.save(path := tmp_path / "model")
     data, random = path.read_bytes(), np.random.default_rng(0)
     np.testing.assert_array_equal(cm.load_model(path).weights["mean"], model.weights["mean"])
@@ -141,9 +141,7 @@ def test_a_damaged_or_newer_model_file_gets_one_clear_message(model, tmp_path, m
         path.write_bytes(damaged)
         with pytest.raises(CostModelError, match=r"model: .*damaged"):
             cm.load_model(path)
-    monkeypatch.setattr(file, "VERSION", 2)
-    model.save(path)
-    monkeypatch.undo()
+    path.write_bytes(data.replace(b'\\"version\\":1', b'\\"version\\":9'))
     with pytest.raises(CostModelError, match="Upgrade"):
         cm.load_model(path)
 

@@ -7,11 +7,10 @@ import scipy.stats
 
 from costmodel import CostModelError, config, load_hardware
 from costmodel.datasets.dataset import Dataset, TaskId
-from costmodel.datasets.splits import held_out
 from costmodel.features.sets import Features
 from costmodel.model.design import Architecture
 from costmodel.training import metrics
-from costmodel.training.loop import fit
+from costmodel.training.loop import trained
 from costmodel.training.losses import LOSSES
 from costmodel.training.recipe import Recipe, Training, load_recipe
 
@@ -44,7 +43,7 @@ def pairwise(model, data):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_each_loss_learns_to_rank_unseen_tasks(loss):
-    assert pairwise(fit(synthetic(), recipe(loss=loss)), synthetic(1)) > 0.9
+    assert pairwise(trained(synthetic(), recipe(loss=loss)), synthetic(1)) > 0.9
 
 
 def test_the_logistic_loss_equals_its_formula_and_ignores_masked_records():
@@ -53,35 +52,37 @@ def test_the_logistic_loss_equals_its_formula_and_ignores_masked_records():
         min(1, (times[0, b] - times[0, a]) / 0.2) * np.logaddexp(0, scores[0, b] - scores[0, a])
         for a, b in ((0, 1), (0, 2), (1, 2))
     ]
-    assert LOSSES["logistic"](scores, times, np.array([[True, True, True, False]])) == pytest.approx(
+    assert LOSSES["logistic"](scores, np.exp(-times), where=np.array([[True, True, True, False]])) == pytest.approx(
         np.mean(pairs), rel=1e-5
     )
 
 
 def test_the_same_seed_gives_the_same_model_and_another_seed_another():
-    first, again, other = (fit(synthetic(), recipe(min_steps=20), seed).weights["output.kernel"] for seed in (3, 3, 4))
+    first, again, other = (
+        trained(synthetic(), recipe(min_steps=20), seed).weights["output.kernel"] for seed in (3, 3, 4)
+    )
     np.testing.assert_array_equal(first, again)
     assert not np.allclose(first, other)
 
 
 def test_training_stops_early_once_validation_gets_worse():
     data = synthetic()
-    mask = held_out(data, "task", 0.2, seed=0)
+    mask = data.held_out("task", 0.2, seed=0)
     data.records["time"][mask] = 1 / data.records["time"][mask]
-    (curve,) = fit(data, recipe(validation=0.2, checks=50, patience=2)).info["curves"]
+    (curve,) = trained(data, recipe(validation=0.2, checks=50, patience=2)).info["curves"]
     assert curve[-1]["step"] < 75
 
 
 def test_fine_tuning_starts_from_the_model_and_refuses_other_features():
-    start, few = fit(synthetic(), recipe()), synthetic(2, tasks=1, records=4)
+    start, few = trained(synthetic(), recipe()), synthetic(2, tasks=1, records=4)
     brief = recipe(min_steps=2)
-    assert pairwise(fit(few, brief, init=start), synthetic(1)) > 0.9 > pairwise(fit(few, brief), synthetic(1))
+    assert pairwise(trained(few, brief, init=start), synthetic(1)) > 0.9 > pairwise(trained(few, brief), synthetic(1))
     with pytest.raises(CostModelError, match="trained on the feature set loop_block"):
-        fit(replace(few, features=Features()), brief, init=start)
+        trained(replace(few, features=Features()), brief, init=start)
 
 
 def test_an_ensembles_members_differ():
-    scores = metrics.member_scores(fit(synthetic(), recipe(members=2, min_steps=20)), synthetic(1))
+    scores = metrics.member_scores(trained(synthetic(), recipe(members=2, min_steps=20)), synthetic(1))
     assert scores.shape == (400, 2)
     assert np.std(scores[:, 0] - scores[:, 1]) > 0.01
 
@@ -93,11 +94,11 @@ def test_splits_hold_out_whole_workloads_whole_machines_or_a_share_of_each_task(
         return [{getattr(data.tasks[task], name) for task in data.records["task"][side]} for side in (mask, ~mask)]
 
     for split, name in (("task", "key"), ("machine", "machine")):
-        held, kept = sides(held_out(data, split, 0.2, 0), name)
+        held, kept = sides(data.held_out(split, 0.2, 0), name)
         assert len(held) == 1
         assert not held & kept
-    assert not (held_out(data, "task", 0.2, 0, fold=0) & held_out(data, "task", 0.2, 0, fold=1)).any()
-    assert set(np.bincount(data.records["task"][held_out(data, "within-task", 0.25, 0)])) == {10}
+    assert not (data.held_out("task", 0.2, 0, fold=0) & data.held_out("task", 0.2, 0, fold=1)).any()
+    assert set(np.bincount(data.records["task"][data.held_out("within-task", 0.25, 0)])) == {10}
 
 
 def test_metrics_equal_brute_force_and_scipy_with_ties_and_missing_scores():
@@ -125,9 +126,9 @@ def test_tasks_with_one_record_or_equal_times_add_no_pairs_and_are_skipped():
     data.records["time"][:40], data.records["time"][41:80] = 1.0, np.nan
     summary = metrics.summarise(data, np.arange(120.0))
     assert (summary["tasks"], len(summary["skipped"])) == (1, 2)
-    assert fit(data, recipe(min_steps=2)).info["tasks"] == 1
+    assert trained(data, recipe(min_steps=2)).info["tasks"] == 1
     with pytest.raises(CostModelError, match="Nothing to learn"):
-        fit(data.select(np.arange(80)), recipe())
+        trained(data.select(np.arange(80)), recipe())
 
 
 def test_every_shipped_config_loads():

@@ -52,7 +52,7 @@ def run_digest(data: Dataset, recipe: Recipe, tasks: int, seed: int, init: Model
         f"{table}.{key}": value
         for table in ("features", "network", "training")
         for key, value in msgspec.to_builtins(getattr(recipe, table)).items()
-        if value != usual[table][key]
+        if value != usual[table].get(key)
     }
     level = np.abs(data.padded(slice(None, None, len(data) // 256 + 1))[0]).sum(dtype=float)
     digest.update(msgspec.json.encode([chosen, tasks, seed, f"{level:.3e}"], order="sorted"))

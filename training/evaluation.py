@@ -1,5 +1,6 @@
 """Scoring records, ranking them, and judging scores against measured times."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.logs.problems import report_unusable
+from costmodel.datasets.networks import Networks
 from costmodel.errors import CostModelError, log
-from costmodel.formats.tasks import Task
 from costmodel.graph.workloads.keys import canonical
 from costmodel.model.model import Model
 from costmodel.model.provenance import kind_of, task_digest
@@ -22,7 +23,7 @@ def scored(model: Model, chunks: Iterable[Dataset]) -> tuple[Dataset, np.ndarray
     """The records, without their features, and their scores `[record, member]`."""
     parts, scores = [], []
     for data in chunks:
-        for kind in {kind_of(task.target) for task in data.tasks}:
+        for kind in {kind_of(task.target) for task in data.present}:
             model.provenance.check(kind)
         scores.append(metrics.member_scores(model, data))
         parts.append(replace(data, rows=np.zeros((0, 0), np.float32)))
@@ -44,10 +45,10 @@ def ranking(data: Dataset, members: np.ndarray) -> Iterator[dict[str, Any]]:
             yield row | {"file": data.files[row["file"]], "task": data.tasks[row["task"]].key}
 
 
-def judged(data: Dataset, scores: np.ndarray, networks: dict[str, list[Task]], trained: set[str]) -> dict[str, Any]:
+def judged(data: Dataset, scores: np.ndarray, networks: Networks, trained: set[str]) -> dict[str, Any]:
     """What `evaluate` returns. `trained` holds the digests of the tasks that the scorer has seen."""
     report_unusable(data)
-    result, tasks = metrics.summarise(data, scores), {task_digest(task.key, task.target) for task in data.tasks}
+    result, tasks = metrics.summarise(data, scores), {task_digest(t.key, t.target) for t in data.present}
     if skipped := len(result["skipped"]):
         log.warning(f"{skipped} tasks skipped: under {metrics.MIN_RECORDS} measured records, or equal times.")
     if seen := len(tasks & trained):
@@ -55,29 +56,67 @@ def judged(data: Dataset, scores: np.ndarray, networks: dict[str, list[Task]], t
             f"The model was trained on {seen} of these {len(tasks)} tasks, so its figures are better than on new ones."
         )
     if networks:
-        result["networks"] = {path: judge_network(path, own, data, scores) for path, own in networks.items()}
-        for path, found in result["networks"].items():
-            if missing := len(found["missing"]):
-                total = missing + found["tasks"]
-                log.warning(f"{path}: {missing} of its {total} tasks have no measured records here, and are left out.")
-        every = [task for own in networks.values() for task in own]
-        result["network"] = judge_network(", ".join(networks), every, data, scores)
-    return result
+        return result | weighted_scores(data, scores, networks)
+    try:
+        return result | (weighted_scores(data, scores, data.networks, skip=True) if data.networks else {})
+    except CostModelError as error:
+        log.warning(f"There are no weighted scores. {error}")
+        return result
 
 
-def judge_network(path: str, tasks: list[Task], data: Dataset, scores: np.ndarray) -> dict[str, Any]:
-    weights: dict[str, float] = {}
-    for task in tasks:
-        weights[canonical(task.key)] = weights.get(canonical(task.key), 0) + task.weight
+def weighted_scores(data: Dataset, scores: np.ndarray, networks: Networks, skip: bool = False) -> dict[str, Any]:
+    """Each of the `networks`' top-k scores; `tenset`, their mean; and `tlp`, the ratio of sums over all of them.
+
+    With `skip`, a network that has no measured task is left out, and is no error.
+    """
     found = [(data.tasks[n], own, times) for n, own, times in metrics.timed_tasks(data, scores) if len(times)]
-    found = [each for each in found if canonical(each[0].key) in weights]
-    if not found:
-        raise CostModelError(f"{path}: none of this network's tasks has measured records in these logs. Give its logs.")
-    if len({task.machine for task, *_ in found}) > 1:
+    each, pooled = dict[str, Any](), list[Any]()
+    for name, given in networks.items():
+        weights = Counter[str]()
+        for key, weight in given.items():
+            weights[canonical(key)] += weight  # type: ignore[assignment]
+        own = [one for one in found if canonical(one[0].key) in weights]
+        if not (own or skip):
+            raise CostModelError(
+                f"{name}: none of this network's tasks has measured records in these logs. Give its logs."
+            )
+        measured = {canonical(task.key) for task, _, _ in own}
+        if missing := sorted(key for key in given if canonical(key) not in measured):
+            log.warning(
+                f"{name}: {len(missing)} of its {len(given)} tasks have no measured records here, and are left out."
+            )
+        if own:
+            parts = [(weights[canonical(task.key)], picks, times) for task, picks, times in own]
+            each[name] = _top(parts, (1, 5)) | {"tasks": len(own), "missing": missing}
+            pooled += [(task, part) for (task, *_), part in zip(own, parts)]
+    if len({task.machine for task, _ in pooled}) != 1:
         raise CostModelError(
-            f"{path}: this network's logs lie in several folders. Give one machine's, or --same-machine."
+            f"{', '.join(networks)}: this network's logs lie in several folders. Give one machine's, or --same-machine."
         )
-    measured = {canonical(task.key) for task, *_ in found}
-    missing = sorted({task.key for task in tasks if canonical(task.key) not in measured})
-    parts = [(weights[canonical(task.key)], own, times) for task, own, times in found]
-    return {f"top{k}": metrics.network_score(parts, k) for k in (1, 5)} | {"tasks": len(found), "missing": missing}
+    parts, lacking = [part for _, part in pooled], sorted({key for own in each.values() for key in own["missing"]})
+    return {
+        "networks": each,
+        "network": _top(parts, (1, 5)) | {"tasks": len({task for task, _ in pooled}), "missing": lacking},
+        "tenset": {name: float(np.mean([own[name] for own in each.values()])) for name in ("top1", "top5")},
+        "tlp": _top(parts, (1, 5, 10, 20)),
+    }
+
+
+def _top(tasks: Any, counts: tuple[int, ...]) -> dict[str, Any]:
+    return {f"top{k}": metrics.network_score(tasks, k) for k in counts}
+
+
+def given_scores(scores: Any, data: Dataset) -> np.ndarray:
+    """Someone's own scores, checked. None and NaN rank last."""
+    try:
+        array = np.asarray(scores, float)
+    except (TypeError, ValueError) as error:
+        raise CostModelError(f"{scores!r:.60} is neither a model nor an array of scores. Give one of them.") from error
+    if array.shape != (len(data),):
+        raise CostModelError(
+            f"The scores have the shape {array.shape}, and there are {len(data)} records. Give one score for each "
+            "record, in order, failed ones included."
+        )
+    if unscored := int((np.isnan(array) & data.usable).sum()):
+        log.warning(f"{unscored} measured records have a score of NaN, and rank last.")
+    return array

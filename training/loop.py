@@ -9,9 +9,8 @@ import msgspec
 import numpy as np
 from flax import serialization
 
-from costmodel.datasets.batches import BatchSampler, comparable
+from costmodel import plugins
 from costmodel.datasets.dataset import Dataset
-from costmodel.datasets.splits import held_out
 from costmodel.errors import CostModelError, log
 from costmodel.model.design import Design, Weights
 from costmodel.model.model import Model
@@ -20,7 +19,7 @@ from costmodel.training import metrics
 from costmodel.training.checkpoints import Checkpoints, TrainingState, optimizer_state, run_digest
 from costmodel.training.devices import Devices
 from costmodel.training.recipe import Recipe
-from costmodel.training.step import Rates, adamw
+from costmodel.training.step import FAULTS, Method, Rates, fresh_state
 from costmodel.training.step import step as take_step
 
 Progress = Callable[[int, int, str], None]
@@ -32,7 +31,7 @@ _MOST_VALIDATION = 50_000
 _PENDING_LOSSES = 64
 
 
-def fit(
+def trained(
     data: Dataset,
     recipe: Recipe,
     seed: int = 0,
@@ -48,6 +47,7 @@ def fit(
     """
     if init:
         init.require(data.features)
+        data = data.narrowed(init.features)
     run = _Run(data, recipe, seed, init, devices or Devices(every=False))
     with run.devices.together():
         if checkpoints or run.devices.count > 1:
@@ -62,9 +62,11 @@ def fit(
                     progress(member * run.steps + run.position.step, count * run.steps, note)
     members = [run.arrays[f"member{n}"] for n in range(count)]
     weights = {name: jnp.asarray(np.stack([each[name] for each in members])) for name in members[0]}
+    if run.design.network.parts:
+        _check_padding(Model(run.design, weights), data.padded(np.concatenate(run.groups)[:8]))
     learnt = [data.tasks[data.records["task"][own[0]]] for own in run.groups]
     info = {
-        "recipe": msgspec.to_builtins(recipe),
+        "recipe": msgspec.to_builtins(msgspec.structs.replace(recipe, features=data.features)),
         "seed": seed,
         "records": sum(map(len, run.groups)),
         "tasks": len(run.groups),
@@ -81,11 +83,8 @@ class _Run:
         self.data, self.recipe, self.seed, self.init, self.devices = data, recipe, seed, init, devices
         self.design = init.design if init else Design(data.features, recipe.network)
         self.single = self.design._replace(network=msgspec.structs.replace(self.design.network, members=1))
-        self.groups, settings = comparable(data), recipe.training
-        if not self.groups:
-            raise CostModelError(
-                "Nothing to learn from: no task has two measured records with different times. Give more logs."
-            )
+        self.groups, settings = data.learnable(), recipe.training
+        self.method = Method(self.single, settings.loss, settings.optimizer or None, settings.mix_tasks)
         records, tasks = sum(map(len, self.groups)), -(-settings.tasks // devices.count) * devices.count
         if tasks != settings.tasks:
             log.info(f"A step takes {tasks} tasks and not {settings.tasks}, to share among {devices.count} devices.")
@@ -94,7 +93,7 @@ class _Run:
         steps = round(settings.epochs * records / (tasks * settings.records))
         least = settings.fine_tune_steps if init and settings.fine_tune_steps is not None else settings.min_steps
         self.steps = min(max(steps, least), settings.max_steps)
-        self.stores = max(int(data.records["stores"][own].max()) for own in self.groups)
+        self.stores = data.most_stores(self.groups)
         rate = settings.learning_rate * (settings.fine_tune_rate if init else 1)
         numbers = rate, decay, self.steps, settings.noise, settings.sharpness, settings.calibration
         self.rates = Rates(*map(np.float32, numbers))
@@ -128,43 +127,54 @@ class _Run:
             arrays |= {"weights": start, "best": start}
             arrays.pop("optimizer", None)
             self.position = TrainingState(curves=[*self.position.curves, []])
-        state = optimizer_state(arrays, jax.jit(adamw(1, 0, 1).init)(arrays["weights"]))
+        state = optimizer_state(arrays, fresh_state(self.method, arrays["weights"], self.rates))
         anchor, arrays["weights"], arrays["optimizer"] = devices.copy((anchor, arrays["weights"], state))
-        sampler = BatchSampler(self.data, groups, self.stores, settings.tasks, settings.records, (self.seed, member))
+        sampler = self.data.sampler(groups, (settings.tasks, settings.records), (self.seed, member), self.stores)
         at, note = self.position, ""
         while (step := at.step) < self.steps and at.waited < settings.patience:
             batch = devices.split(sampler.batch(step, devices.share(settings.tasks)))
             draw = np.uint32(hash((self.seed, member, step)) % 2**32)
             arrays["weights"], arrays["optimizer"], loss = take_step(
-                self.single, settings.loss, settings.mix_tasks, arrays["weights"], anchor, arrays["optimizer"], batch,
-                self.rates, draw,
-            )  # fmt: skip
+                self.method, arrays["weights"], anchor, arrays["optimizer"], batch, self.rates, draw
+            )
             at.step += 1
             self._losses.append(loss)
             if at.step * settings.checks // self.steps > step * settings.checks // self.steps:
                 note = self._check(validation)
-            elif len(self._losses) >= _PENDING_LOSSES:
+            elif len(self._losses) >= _PENDING_LOSSES or not step:
                 self.collect_losses()
             yield note
         arrays[f"member{member}"] = {name: np.asarray(array) for name, array in arrays["best"].items()}
 
     def _split(self, member: int) -> tuple[list[np.ndarray], Dataset]:
         """Each task's records to learn from, and some of those held out."""
-        mask = held_out(self.data, self.settings.split, self.settings.validation, self.seed, member, self.groups)
-        groups = comparable(self.data, [own[~mask[own]] if mask[own].any() else own for own in self.groups])
+        mask = self.data.held_out(self.settings.split, self.settings.validation, self.seed, member, self.groups)
+        groups = self.data.comparable([own[~mask[own]] if mask[own].any() else own for own in self.groups])
         held = np.concatenate([own[mask[own]] for own in self.groups])[: None if groups else 0]
         return groups or self.groups, self.data.select(held[:: len(held) // _MOST_VALIDATION + 1])
 
     def collect_losses(self) -> None:
         """Reading a loss waits for its step, so it is done now and then."""
-        self.position.losses += map(float, self._losses)
+        for number, (loss, fault) in enumerate(jax.device_get(self._losses), self.position.step - len(self._losses)):
+            if fault:
+                raise CostModelError(self._blame(FAULTS[fault], number + 1))
+            self.position.losses.append(float(loss))
         self._losses.clear()
+
+    def _blame(self, part: str, step: int) -> str:
+        method, kind = self.method, part.partition("'")[0]
+        label = {"network": method.design.network.module, "loss": method.loss, "optimizer": method.optimizer}[kind]
+        if not (self.design.network.parts or self.recipe.training.parts):
+            return "Training diverged. Lower `learning_rate` in the recipe."
+        name = f" {plugins.name_in(label)!r}" if label and not label.startswith(plugins.UNNAMED) else ""
+        what = "has a gradient that is" if part != kind else "gives a number that is"
+        remedy = "Lower the learning rate, or guard" if step > 1 or kind == "optimizer" else "Guard"
+        return f"The {kind}{name} {what} NaN or infinite, in step {step}. {remedy} its logarithms, roots and divisions."
 
     def _check(self, validation: Dataset) -> str:
         self.collect_losses()
         at, weights = self.position, self.arrays["weights"]
-        if not np.isfinite(loss := float(np.mean(at.losses))):
-            raise CostModelError("Training diverged. Lower `learning_rate` in the recipe.")
+        loss = float(np.mean(at.losses))
         figure = _validate(self.single, weights, validation) if self.devices.leads else None
         figure = msgspec.json.decode(self.devices.leaders(msgspec.json.encode(figure)))
         at.curves[-1].append({"step": at.step, "loss": loss, "validation": figure})
@@ -185,8 +195,17 @@ def _statistics(data: Dataset, groups: list[np.ndarray]) -> dict[str, Any]:
     return {"mean": real.mean(0).astype(np.float32), "scale": scale.astype(np.float32)}
 
 
+def _check_padding(model: Model, padded: tuple[np.ndarray, np.ndarray]) -> None:
+    more = [np.concatenate([array, np.zeros_like(array).repeat(4, 1)[:, :4]], 1) for array in padded]
+    if not np.allclose(model.score_rows(*padded), model.score_rows(*more), rtol=1e-3, atol=1e-3):
+        log.warning(
+            f"The network {plugins.name_in(str(model.design.network.module))!r} gives other scores when there is more "
+            "padding, so they will differ between training and search. Leave out the stores where `mask` is false."
+        )
+
+
 def _validate(design: Design, weights: Weights, data: Dataset) -> float | None:
-    groups = comparable(data)
+    groups = data.comparable()
     if not groups:
         return None
     member: Any = {name: np.asarray(array)[None] for name, array in weights.items()}

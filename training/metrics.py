@@ -17,10 +17,13 @@ _BATCH = 8192
 
 def member_scores(model: Model, data: Dataset) -> np.ndarray:
     """`[record, member]`; NaN for an invalid record."""
-    parts = [np.zeros((0, model.design.network.members), np.float32)]
+    model.require(data.features)
+    data, parts = data.narrowed(model.features), [np.zeros((0, model.design.network.members), np.float32)]
     for start in range(0, len(data), _BATCH):
-        parts.append(model.score_rows(data.features, *data.padded(slice(start, start + _BATCH))))
-    return np.where(data.records["stores"][:, None] > 0, np.concatenate(parts), np.nan)
+        parts.append(model.score_rows(*data.padded(slice(start, start + _BATCH))))
+    scores, valid = np.concatenate(parts), data.records["stores"] > 0
+    model.checked(scores[valid])
+    return np.where(valid[:, None], scores, np.nan)
 
 
 def picks(scores: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -92,7 +95,8 @@ def summarise(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
 
 
 def network_score(tasks: Sequence[tuple[float, np.ndarray, np.ndarray]], k: int) -> float:
-    """TenSet's score, from each task's weight, scores and times: the weighted sum of best times over that of the
-    best times among the top k."""
+    """From each task's weight, scores and times: the weighted sum of best times, over that of the best times among
+    the top k.
+    """
     best = sum(weight * times.min() for weight, _, times in tasks)
     return float(best / sum(weight * picks(scores, times)[:k].min() for weight, scores, times in tasks))

@@ -1,6 +1,5 @@
 """`costmodel dataset`."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,21 +9,23 @@ from costmodel.api.work_folders import read_work_folder
 from costmodel.datasets.disk.store import DatasetFolder
 from costmodel.datasets.disk.updating import Update, stored_features, updated_features
 from costmodel.datasets.logs.featurizing import Featurizer
-from costmodel.datasets.logs.paths import Paths, find_logs, is_dataset, is_work_folder, listed
+from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder
 from costmodel.datasets.logs.problems import reported
 from costmodel.datasets.sources import featurized
 from costmodel.errors import CostModelError
-from costmodel.files import PathLike
+from costmodel.features.extract import Sets
+from costmodel.files import PathLike, Paths, listed
 from costmodel.formats.catalog import Definitions
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import load_hardware
+from costmodel.plugins import load_plugins
 
 
 def build_dataset(
     logs: Paths = None,
     *,
     output: PathLike,
-    sets: str | Sequence[str] | None = None,
+    sets: Sets | None = None,
     buffers: int | None = None,
     cache_line: int | None = None,
     prune: bool = False,
@@ -34,6 +35,7 @@ def build_dataset(
     hardware: PathLike | Hardware | None = None,
     strict: bool = False,
     ray: str | None = None,
+    plugins: Paths = None,
 ) -> dict[str, Any]:
     """Featurise logs into the folder `output`, which `train`, `rank` and `evaluate` then take in place of them.
 
@@ -41,6 +43,7 @@ def build_dataset(
     feature sets, unless `sets` names others; a new one has `analytic`. Returns its `sets`, `logs`, `records` and
     `bytes`, and how many logs this call `featurised` and `removed`.
     """
+    load_plugins(plugins)
     store = DatasetFolder(folder := Path(output))
     exists = (folder / files.DATASET).exists()
     logs, lists = listed(logs), listed(lists)

@@ -4,14 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from costmodel import files
 from costmodel.api.dataset import build_dataset
 from costmodel.config import locate
-from costmodel.datasets.logs.paths import Paths, listed
 from costmodel.errors import CostModelError, log, require
-from costmodel.files import PathLike
+from costmodel.files import PathLike, Paths, listed
+from costmodel.plugins import load_plugins
 from costmodel.training.experiments import jobs, report, results
 from costmodel.training.experiments.logs import ExperimentLogs
 from costmodel.training.experiments.plan import Plan
@@ -30,6 +28,7 @@ def experiment(
     workloads: Paths = None,
     processes: int | None = None,
     ray: str | None = None,
+    plugins: Paths = None,
 ) -> dict[str, Any]:
     """Run a config's grid of data sets, variants and seeds, and return what `results.json` in `output` then holds.
 
@@ -37,13 +36,14 @@ def experiment(
     Finished work is kept in `cache`, by default inside `output`, and is not done again. Runs are made side by side in
     `processes` processes, by default one a core, or on the Ray cluster at `ray`.
     """
+    share_gpu()
+    load_plugins(plugins)
     path, folder = locate(config, "experiments"), Path(output)
-    settings, recipes = load_experiment(path)
-    logs = ExperimentLogs(path, settings.data, Path(data or path.parent), listed(workloads))
+    settings, recipes = load_experiment(path, root := Path(data or path.parent))
+    logs = ExperimentLogs(path, settings.data, root, listed(workloads))
     plan = Plan(settings, recipes, logs.find, Path(cache or folder / "cache").absolute())
     grid, chosen = plan.grid(listed(only))
     report.check_folder(folder)
-    share_gpu()
     with files.claimed(folder):
         log.info(f"{sum(job.result() is not None for job in chosen)} of {len(chosen)} runs are already made.")
         if waves := jobs.waves(chosen):
@@ -65,4 +65,4 @@ def _featurise(pending: list[jobs.Job], logs: ExperimentLogs, ray: str | None) -
     for path, part in parts.items():
         paths, reading = logs.sources[part.logs.digest]
         log.info(f"Featurising {len(paths)} logs, where not done yet...")
-        build_dataset(paths, output=path, prune=True, ray=ray, **msgspec.structs.asdict(part.columns), **reading)
+        build_dataset(paths, output=path, prune=True, ray=ray, **part.columns.arguments, **reading)

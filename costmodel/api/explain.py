@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from costmodel.datasets.logs.paths import Paths, listed
 from costmodel.datasets.logs.records import chosen_records
 from costmodel.errors import CostModelError, log
 from costmodel.explanation.report import explanation_of
-from costmodel.files import PathLike
+from costmodel.files import PathLike, Paths, listed
 from costmodel.formats.catalog import Catalog
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import generic_hardware

@@ -1,6 +1,5 @@
 """`costmodel features`."""
 
-from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,7 +8,7 @@ from costmodel import files
 from costmodel.api.work_folders import read_work_folder
 from costmodel.datasets.disk.npz import record_arrays, stream_to_npz
 from costmodel.datasets.sources import Logs, Reading, Sources
-from costmodel.features.extract import features_named
+from costmodel.features.extract import Sets, features_named
 from costmodel.files import PathLike
 
 
@@ -17,7 +16,7 @@ def featurize(
     logs: Logs = None,
     *,
     output: PathLike | None = None,
-    sets: str | Sequence[str] = "ansor",
+    sets: Sets = "ansor",
     buffers: int = 5,
     cache_line: int | None = None,
     **reading: Unpack[Reading],

@@ -1,13 +1,16 @@
 """`costmodel rank` and `costmodel eval`."""
 
+import os
 from collections.abc import Iterator
 from typing import Any, Unpack
 
+from numpy.typing import ArrayLike
+
 from costmodel.api.work_folders import read_work_folder
-from costmodel.datasets.logs.paths import Paths, listed
+from costmodel.datasets.networks import weights_in
 from costmodel.datasets.sources import Logs, Reading, Sources
-from costmodel.files import PathLike
-from costmodel.formats.tasks import read_tasks
+from costmodel.features.sets import Features
+from costmodel.files import PathLike, Paths, listed
 from costmodel.model.model import Model, load_model
 from costmodel.training import evaluation
 
@@ -28,15 +31,23 @@ def ranked(model: PathLike | Model, logs: Logs = None, **reading: Unpack[Reading
 
 
 def evaluate(
-    model: PathLike | Model, logs: Logs = None, *, network: Paths = None, **reading: Unpack[Reading]
+    model: PathLike | Model | ArrayLike, logs: Logs = None, *, network: Paths = None, **reading: Unpack[Reading]
 ) -> dict[str, Any]:
-    """Judge a model's ranking against measured times: means over tasks, `by_task`, and the `skipped` tasks.
+    """Judge a ranking against measured times: means over tasks, `by_task`, and the `skipped` tasks.
 
-    `network`, a network's task file, adds TenSet's weighted score for the top 1 and top 5. It also defines its tasks.
-    With several, `network` is the score over them all, and `networks` has each one's.
+    `model` may also be anyone's scores, one for each record, with higher for faster. `network` names networks' task
+    files, which add their weighted scores, as the test part of a split by network does. docs/train.md defines them all.
+
+    >>> import costmodel
+    >>> data = costmodel.load_dataset("data/test", tasks=costmodel.unpack_demo("data"), features="loop_block")
+    >>> evaluate(-data.times, data)["pairwise"]
+    1.0
     """
-    networks = {str(path): read_tasks(path) for path in listed(network)}
+    networks = {str(path): weights_in(path) for path in listed(network)}
     reading["tasks"] = [*listed(reading.get("tasks")), *networks]
-    sources, loaded = Sources(logs, read_work_folder, **reading), load_model(model)
-    data, members = evaluation.scored(loaded, sources.stream(loaded.features))
+    sources = Sources(logs, read_work_folder, **reading)
+    if not isinstance(model, str | os.PathLike | Model):
+        data = sources.dataset(sources.features or Features(sets=("loop_block",)))
+        return evaluation.judged(data, evaluation.given_scores(model, data), networks, set())
+    data, members = evaluation.scored(loaded := load_model(model), sources.stream(loaded.features))
     return evaluation.judged(data, members.mean(1), networks, loaded.provenance.listed("task_digests"))

@@ -3,19 +3,22 @@
 from pathlib import Path
 from typing import Any, Unpack
 
-from costmodel.datasets.logs.paths import Paths, find_logs, is_dataset, is_work_folder, listed
+from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder
 from costmodel.datasets.sources import Reading
 from costmodel.datasets.summaries import describe_line, describe_task, summarise_logs
 from costmodel.errors import CostModelError, require
 from costmodel.features.extract import features_named
+from costmodel.files import Paths, listed
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.tasks import read_tasks
+from costmodel.plugins import load_plugins
 
 
 def describe(
     paths: Paths, line: int | None = None, sets: Any = "ansor", **reading: Unpack[Reading]
 ) -> list[dict[str, Any]]:
     """A dict for each task of a task file, or for each task of some logs; with `line`, one for that record."""
+    load_plugins(reading.get("plugins"))
     given = listed(paths)
     task_files = [path for path in given if Path(path).suffix.lower() in (".pkl", ".pickle")]
     described = [describe_task(task) for path in task_files for task in read_tasks(path)]

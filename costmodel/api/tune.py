@@ -10,13 +10,14 @@ from costmodel import files
 from costmodel.api.runners import opened
 from costmodel.codegen.reads import check_reads
 from costmodel.errors import CostModelError, log
-from costmodel.files import PathLike
+from costmodel.files import PathLike, Paths
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.origin import save_beside
 from costmodel.hardware.target import Target
 from costmodel.measure.reference import Inputs
 from costmodel.measure.results import Runner
 from costmodel.model.model import Model, load_model
+from costmodel.plugins import load_plugins
 from costmodel.search import methods
 from costmodel.search.constraints import Constraint
 from costmodel.search.objective import Objective
@@ -46,6 +47,7 @@ def tune(
     constraints: Sequence[Constraint] = (),
     seed: int = 0,
     inputs: Inputs | None = None,
+    plugins: Paths = None,
 ) -> Tuning:
     """Tune a graph, several, or a network's task file, until `trials` schedules have been measured in all.
 
@@ -59,6 +61,7 @@ def tune(
     jobs, machine = plan(tasks, hardware, target, packing)
     search, folder = methods.method_named(method), None if output is None else Path(output)
     share_gpu()
+    load_plugins(plugins)
     with ExitStack() as stack:
         timer = stack.enter_context(opened(runner, machine, inputs)) if trials else None
         starter = _starter(machine) if model is None else load_model(model)

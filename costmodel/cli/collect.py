@@ -10,6 +10,8 @@ from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, table
 from costmodel.cli.common.tasks import Packing, RunnerName, TargetText, What, read_sources
 from costmodel.datasets.labels import labeller
+from costmodel.plugins import load_plugins
+from costmodel.workers import share_gpu
 
 
 def command(
@@ -23,9 +25,12 @@ def command(
     workloads: options.Workloads = None,
     seed: options.Seed = 0,
     ray: options.Ray = None,
+    plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Sample and measure schedules of some tasks, into FOLDER/measure_records/MACHINE/."""
+    share_gpu()
+    load_plugins(plugins)
     settings: dict[str, Any] = {"hardware": hardware, "target": target, "packing": packing, "runner": runner}
     sources = read_sources(what, workloads)
     results, label = costmodel.collect(sources, output, count, seed=seed, ray=ray, **settings), labeller(sources)

@@ -25,6 +25,7 @@ def command(
     hardware: options.Machine = None,
     strict: options.Strict = False,
     ray: options.Ray = None,
+    plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Featurise logs once, into a data set that train, rank and eval stream from."""

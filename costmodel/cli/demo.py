@@ -6,6 +6,7 @@ import typer
 import costmodel
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
+from costmodel.plugins import load_plugins
 
 
 def command(
@@ -13,9 +14,11 @@ def command(
         Path | None, typer.Option("-o", "--output", metavar="FOLDER", help="Keep the logs and the model here.")
     ] = None,
     seed: options.Seed = 0,
+    plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Train on bundled measurements, rank unseen tasks, and show how good the picks were."""
+    load_plugins(plugins)
     result = costmodel.demo(folder, seed)
     if json:
         return emit(result)

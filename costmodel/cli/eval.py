@@ -30,7 +30,8 @@ def command(
 def show(result: dict[str, Any], label: Callable[[str], str]) -> None:
     rows = [[label(row["workload_key"]), *(row[name] for name in _COLUMNS)] for row in result["by_task"]]
     table(["task", *_COLUMNS], [*rows, [f"mean of {result['tasks']} tasks", *(result[name] for name in _COLUMNS)]])
-    several = result["networks"] if len(result.get("networks", ())) > 1 else {}
-    for name, weighted in [*several.items(), ("Network score", result.get("network"))]:
-        if weighted:
-            say(f"{name} over {weighted['tasks']} tasks: top-1 {weighted['top1']:.3f}, top-5 {weighted['top5']:.3f}")
+    for name, own in result.get("networks", {}).items():
+        say(f"{name}, over {own['tasks']} tasks: top-1 {own['top1']:.3f}, top-5 {own['top5']:.3f}")
+    for name, title in (("tenset", "TenSet's score, the networks' mean"), ("tlp", "TLP's score, pooled")):
+        if name in result:
+            say(f"{title}: " + ", ".join(f"top-{k[3:]} {value:.3f}" for k, value in result[name].items()))

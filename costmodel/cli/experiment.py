@@ -25,13 +25,22 @@ def command(
     workloads: options.Workloads = None,
     processes: Annotated[int | None, typer.Option(min=1, help="Runs at a time; by default, one a core.")] = None,
     ray: options.Ray = None,
+    plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Compare recipes over data sets and seeds. Run it again to resume."""
-    from costmodel.training.experiments.results import spelled
+    from costmodel.training.experiments.results import spelled, tables
 
     found = costmodel.experiment(
-        config, output, data=data, only=only, cache=cache, workloads=workloads, processes=processes, ray=ray
+        config,
+        output,
+        data=data,
+        only=only,
+        cache=cache,
+        workloads=workloads,
+        processes=processes,
+        ray=ray,
+        plugins=plugins,
     )
     if json:
         emit(found)
@@ -41,5 +50,7 @@ def command(
         for row in found["summary"]
     ]
     table(["data", "variant", "seeds", *_FIGURES], rows, "Means, with 95% intervals over seeds")
+    for title, columns, cells in tables(found):
+        table(columns, cells, title)
     left = f" {len(found['missing'])} runs are still to be made." if found["missing"] else ""
     say(f"Wrote results.json, results.csv and report.html in {output}.{left}")

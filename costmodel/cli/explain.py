@@ -6,6 +6,7 @@ import typer
 
 from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
+from costmodel.plugins import load_plugins
 
 _SHOWN = 5
 
@@ -21,11 +22,13 @@ def command(
     tasks: options.Tasks = None,
     workloads: options.Workloads = None,
     hardware: options.Machine = None,
+    plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Say where a schedule's time goes and which knob to move; for two, why one wins."""
     from costmodel.api.explain import explain_log
 
+    load_plugins(plugins)
     found = explain_log(log, line or (), model, hardware, plot=plot, tasks=tasks, workloads=workloads)
     if json:
         emit(found)

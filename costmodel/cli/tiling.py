@@ -11,6 +11,7 @@ from costmodel.cli.common import options
 from costmodel.cli.common.output import emit, say, table
 from costmodel.errors import CostModelError
 from costmodel.graph.registry import load_workloads
+from costmodel.plugins import load_plugins
 
 
 def command(
@@ -31,9 +32,11 @@ def command(
     top: Annotated[int, typer.Option(min=1, max=1000, help="How many tilings to recommend.")] = 5,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw live memory by step.")] = None,
     workloads: options.Workloads = None,
+    plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Analyse the tilings of a kernel for an accelerator with explicit on-chip memory."""
+    load_plugins(plugins)
     tiles = _tiles(tile) if tile else None
     for path in workloads or []:
         load_workloads(path)

@@ -14,6 +14,8 @@ from costmodel.cli.common.tasks import Packing, RunnerName, TargetText, What, re
 from costmodel.errors import CostModelError, log
 from costmodel.features.core.flags import optimise_less
 from costmodel.graph.workloads.labels import task_label
+from costmodel.plugins import load_plugins
+from costmodel.workers import share_gpu
 
 
 def command(
@@ -33,10 +35,13 @@ def command(
     hardware: options.Machine = None,
     workloads: options.Workloads = None,
     seed: options.Seed = 0,
+    plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Tune an operator, as in: costmodel tune matmul n=512 m=512 k=512 -o out. Or tune a network's task file."""
     optimise_less()
+    share_gpu()
+    load_plugins(plugins)
     sources = read_sources(what, workloads)
     if save_model:
         files.check_output(save_model, "model", [model] if model else [])

@@ -1,16 +1,24 @@
 """Featurised records, with their stores' rows packed end to end."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from costmodel.errors import CostModelError
+from costmodel.datasets import splits
+from costmodel.datasets.batches import Batch, BatchSampler
+from costmodel.datasets.networks import HeldOut, Networks, held_networks, network_files
+from costmodel.datasets.rows import Chained, Columns
+from costmodel.errors import CostModelError, suggestion
 from costmodel.features.sets import Features
+from costmodel.files import PathLike
 from costmodel.graph.workloads.keys import canonical
 from costmodel.hardware.description import Hardware
+from costmodel.model.provenance import kind_of
 
 RECORD = np.dtype(
     [("start", "i8"), ("stores", "i4"), ("file", "i4"), ("line", "i8"), ("task", "i4"), ("error", "i4"), ("time", "f8")]
@@ -36,12 +44,13 @@ def merged(tasks: Iterable[TaskId], known: dict[tuple[str, str, str], tuple[int,
     return np.array([known.setdefault(task.identity, (len(known), task))[0] for task in tasks], int)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """`records` is an array of `RECORD`, whose `file` and `task` index `files` and `tasks`.
+    """Featurised records, as `load_dataset` gives them. `len` counts the records.
 
-    `rows` is `[row, column]`: an array, or anything that an array of row numbers can index.
-    `hardware` is the machine that the features describe, if they describe one and only one.
+    `records` is an array of `RECORD`, whose `file` and `task` index `files` and `tasks`. `rows` is `[row, column]`:
+    an array, or anything that an array of row numbers can index. `hardware` is the machine that the features
+    describe, if there is only one. `networks` are those that a split by network holds out.
     """
 
     features: Features
@@ -50,6 +59,8 @@ class Dataset:
     files: Sequence[str]
     tasks: Sequence[TaskId]
     hardware: Hardware | None = None
+    task_files: Sequence[PathLike] = ()
+    networks: Networks | None = None
 
     @classmethod
     def of(
@@ -95,16 +106,119 @@ class Dataset:
             start, at = start + len(part.rows), at + len(part)
         machines = [part.hardware for part in parts if len(part)]
         hardware = machines[0] if machines and all(each == machines[0] for each in machines) else None
-        rows = _Chained([part.rows for part in parts])
+        rows = Chained([part.rows for part in parts])
         return cls(parts[0].features, rows, records, list(files), [task for _, task in tasks.values()], hardware)
 
     def __len__(self) -> int:
         return len(self.records)
 
+    def __repr__(self) -> str:
+        return (
+            f"<data set of {len(self):,} records of {len(self.present):,} tasks, with {' + '.join(self.features.sets)}>"
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        """The features' names."""
+        return self.features.names
+
+    @property
+    def times(self) -> np.ndarray:
+        """Each record's seconds; NaN if it failed or was never measured."""
+        return self.records["time"]
+
+    @property
+    def present(self) -> list[TaskId]:
+        """The tasks that have records here."""
+        return [self.tasks[n] for n in np.flatnonzero(np.bincount(self.records["task"])).tolist()]
+
+    def split(self, by: str = "task", share: float | None = None, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """Two data sets, of which the second has about `share` (by default 0.2) of the tasks or the machines.
+
+        `by="within-task"` gives it that share of each task's records. `by="network"` gives it the tasks of TenSet's
+        five test networks, and drops those of ResNet-18; with a `share`, it picks networks at random instead.
+        """
+        if by not in (kinds := ("task", "machine", "network", "within-task")):
+            raise CostModelError(f"Cannot split by {by!r}. {suggestion(str(by), kinds)}")
+        if share is not None and not 0 < share < 1:
+            raise CostModelError(f"The share is {share!r}. Give a number between 0 and 1.")
+        if by == "network":
+            gpu = {kind_of(task.target) == "gpu" for task in self.present}
+            return self.without(held_networks(network_files(self.task_files), gpu, share, seed))
+        mask = self.held_out(by, share or 0.2, seed, least=1)
+        if not mask.any():
+            remedy = {"task": "logs of more workloads", "machine": "a folder of logs for each machine"}
+            raise CostModelError(f"A split by {by} would hold nothing out. Give {remedy.get(by, 'a larger share')}.")
+        return self.select(~mask), self.select(mask)
+
+    def without(self, held: HeldOut) -> tuple["Dataset", "Dataset"]:
+        """The records that belong to none of these networks, and those of the test networks."""
+        keys = [{canonical(key) for weights in networks.values() for key in weights} for networks in held]
+        test, unseen = (np.array([canonical(t.key) in own for t in self.tasks])[self.records["task"]] for own in keys)
+        if not test.any() or (test | unseen).all():
+            raise CostModelError(
+                f"{'Every' if test.any() else 'No'} record belongs to a network that is held out "
+                f"({', '.join([*held.test, *held.unseen])}). Give logs of their tasks, and of others."
+            )
+        return self.select(~test & ~unseen), replace(self.select(test), networks=held.test)
+
+    def held_out(
+        self, by: str, share: float, seed: int, fold: int = 0, tasks: list[np.ndarray] | None = None, least: int = 0
+    ) -> np.ndarray:
+        """A mask over the records. A workload is held out on all its machines at once. Only `tasks` take part."""
+        tasks = [own for _, own in self.by_task()] if tasks is None else tasks
+        ids = [self.tasks[self.records["task"][own[0]]] for own in tasks]
+        spelling = {canonical(task.key): task.key for task in reversed(ids)}
+        names = {"task": [spelling[canonical(task.key)] for task in ids], "machine": [task.machine for task in ids]}
+        return splits.held_out(
+            len(self), tasks, names.get(by), share, seed, fold, least or (by == "machine" and share > 0)
+        )
+
+    def batches(self, tasks: int = 16, records: int = 16, seed: int = 0, steps: int | None = None) -> Iterator[Batch]:
+        """Random batches for a training loop of your own: `steps` of them, or else without end.
+
+        Each has `records` measured records of each of `tasks` tasks, as `rows`, `mask`, `labels` and `where`.
+        """
+        if tasks < 1 or records < 1:
+            raise CostModelError(f"A batch cannot have {tasks} tasks of {records} records. Give positive numbers.")
+        sampler = self.sampler(self.learnable(), (tasks, records), (seed,))
+        return map(sampler.batch, itertools.count() if steps is None else range(steps))
+
+    def sampler(
+        self, groups: list[np.ndarray], shape: tuple[int, int], seed: tuple[int, ...], stores: int = 0
+    ) -> BatchSampler:
+        return BatchSampler(
+            partial(self.padded, stores=stores or self.most_stores(groups)), self.times, groups, shape, seed
+        )
+
+    def most_stores(self, groups: list[np.ndarray]) -> int:
+        return max(int(self.records["stores"][own].max()) for own in groups)
+
+    def comparable(self, groups: list[np.ndarray] | None = None) -> list[np.ndarray]:
+        """Those `groups` of records that have a pair to learn from; by default, of each task's usable records."""
+        if groups is None:
+            usable = self.usable
+            groups = [own[usable[own]] for _, own in self.by_task()]
+        return [own for own in groups if len(own) > 1 and self.times[own].min() < self.times[own].max()]
+
+    def learnable(self) -> list[np.ndarray]:
+        if not (groups := self.comparable()):
+            raise CostModelError(
+                "Nothing to learn from: no task has two measured records with different times. Give more logs."
+            )
+        return groups
+
+    def narrowed(self, features: Features) -> "Dataset":
+        """With only the columns of `features`, if it holds them; else as it is."""
+        if features == self.features or not self.features.holds(features):
+            return self
+        columns = [*map({name: n for n, name in enumerate(self.columns)}.__getitem__, features.names)]
+        return replace(self, features=features, rows=Columns(self.rows, columns))
+
     @property
     def resident_bytes(self) -> int:
         """Of the rows that are in memory."""
-        parts = self.rows.parts if isinstance(self.rows, _Chained) else [self.rows]
+        parts = self.rows.parts if isinstance(self.rows, Chained) else [self.rows]
         return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
 
     def select(self, which: np.ndarray) -> "Dataset":
@@ -139,26 +253,3 @@ class Dataset:
         for start in range(0, len(places), 2048):  # a little at a time, so that the copies stay in the cache
             flat[places[start : start + 2048]] = self.rows[numbers[start : start + 2048]]
         return features, mask
-
-
-class _Chained:
-    """Several arrays of rows as one, without a copy: they may be mapped from disk."""
-
-    def __init__(self, parts: list[Any]) -> None:
-        self.parts: list[Any] = [
-            each for part in parts for each in (part.parts if isinstance(part, _Chained) else [part])
-        ]
-        self.starts = np.cumsum([0, *map(len, self.parts)])
-        self.shape = (int(self.starts[-1]), self.parts[0].shape[1])
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        owner = np.searchsorted(self.starts, rows, "right") - 1
-        if len(rows) and owner.min() == owner.max():
-            return self.parts[owner[0]][rows - self.starts[owner[0]]]
-        found = np.empty((len(rows), self.shape[1]), np.float32)
-        for part in np.unique(owner):
-            found[owner == part] = self.parts[part][rows[owner == part] - self.starts[part]]
-        return found

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from costmodel.datasets.logs.paths import listed
 from costmodel.errors import CostModelError
+from costmodel.files import listed
 from costmodel.formats.catalog import Catalog
 from costmodel.graph.workloads.labels import task_label
 

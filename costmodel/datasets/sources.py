@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -11,17 +12,18 @@ from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.disk.store import DatasetFolder
 from costmodel.datasets.logs.featurizing import Featurized, Featurizer
 from costmodel.datasets.logs.lowering import Piece, Run
-from costmodel.datasets.logs.paths import Paths, find_logs, is_dataset, is_work_folder, listed
+from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder, paths_among
 from costmodel.datasets.logs.pieces import lower_logs, read_pieces
 from costmodel.datasets.logs.problems import reported
 from costmodel.errors import CostModelError, log
 from costmodel.features.sets import Features
-from costmodel.files import PathLike
+from costmodel.files import PathLike, Paths, listed
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import Record
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import load_hardware
 from costmodel.hardware.origin import Origin
+from costmodel.plugins import load_plugins
 from costmodel.progress import progress
 from costmodel.workers import in_order
 
@@ -31,15 +33,16 @@ IN_MEMORY = "<records>"
 """The `file` of records that are given as objects. Their `line` is their position, counted from 1."""
 
 
-Logs = Paths | Iterable[Record]
+Logs = Paths | Iterable[Record] | Dataset
 
 
 class Reading(TypedDict, total=False):
     """The keyword arguments of every function that reads logs, named as the command line's options are."""
 
     tasks: Any
-    """Task pickles, or `Task`s and `Graph`s."""
+    """Task pickles or their folder, or `Task`s and `Graph`s."""
     workloads: Paths
+    plugins: Paths
     lists: Paths
     hardware: PathLike | Hardware | None
     same_machine: bool
@@ -86,18 +89,29 @@ class Sources:
     def __init__(self, logs: Logs, read_work_folder: Callable[..., Dataset], **reading: Unpack[Reading]) -> None:
         for name in reading.keys() - Reading.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {name!r}")
-        given = listed(logs)
+        load_plugins(reading.get("plugins"))
+        given, self.loaded = listed(logs), logs if isinstance(logs, Dataset) else None
+        self.task_files = paths_among(reading.get("tasks"))
         self.records = given if given and all(isinstance(each, Record) for each in given) else []
-        self.paths = [] if self.records else find_logs(given, reading.get("lists"))
+        self.paths = [] if self.records or self.loaded is not None else find_logs(given, reading.get("lists"))
         self.same_machine, self.strict = reading.get("same_machine", False), reading.get("strict", False)
         hardware = reading.get("hardware")
         self.hardware = None if hardware is None else load_hardware(hardware)
         self.definitions = Definitions(listed(reading.get("tasks")), listed(reading.get("workloads")))
         self._read_work_folder = partial(read_work_folder, strict=self.strict)
 
+    @property
+    def features(self) -> Features | None:
+        """Those that the first data set among the sources has."""
+        stored = (DatasetFolder(Path(path).parent).description().features for path in filter(is_dataset, self.paths))
+        return next(stored, None) if self.loaded is None else self.loaded.features
+
     def stream(self, features: Features) -> Iterator[Dataset]:
         """Data sets of bounded size, in input order."""
         featurizer, logs = Featurizer(features, self.definitions), [path for path in self.paths if not is_dataset(path)]
+        if self.loaded is not None:
+            yield self.loaded.narrowed(features)
+            return
         if self.records:
             yield from (chunk.data for chunk in reported(self._of_records(featurizer), self.strict))
             return
@@ -128,4 +142,4 @@ class Sources:
             parts.append(data)
             if size <= _MUCH_BYTES < (size := size + data.resident_bytes):
                 log.warning("These logs' features fill over 2 GiB of memory. `costmodel dataset` keeps them on disk.")
-        return Dataset.join(parts)
+        return replace(data := Dataset.join(parts), task_files=self.task_files or data.task_files)

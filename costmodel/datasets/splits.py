@@ -1,33 +1,27 @@
-"""Which records are held out for validation."""
+"""Which records are held out."""
 
 from typing import Literal
 
 import numpy as np
 
-from costmodel.datasets.dataset import Dataset
-
 Split = Literal["task", "within-task", "machine"]
 
 
 def held_out(
-    data: Dataset, split: Split, share: float, seed: int, fold: int = 0, tasks: list[np.ndarray] | None = None
+    size: int, tasks: list[np.ndarray], names: list[str] | None, share: float, seed: int, fold: int, least: int
 ) -> np.ndarray:
-    """A mask of about `share` of the workloads, of the machines, or of each task's records. Folds do not overlap
-    until they have gone round. A workload is held out on all its machines at once. Some records are always left.
+    """A mask of `size` records. `tasks` holds each task's records, and tasks with equal `names` go together.
 
-    `tasks` holds the records of each task that take part; by default, all do.
+    It holds about `share` of the names and at least `least`, but never all; without names, that share of each task.
+    Folds do not overlap until they have gone round.
     """
-    random, mask = np.random.default_rng(seed), np.zeros(len(data), bool)
-    tasks = [own for _, own in data.by_task()] if tasks is None else tasks
-    if split == "within-task":
+    random, mask = np.random.default_rng(seed), np.zeros(size, bool)
+    if names is None:
         for own in tasks:
             mask[_fold(random.permutation(own), int(share * len(own)), fold)] = True
         return mask
-    ids = [data.tasks[data.records["task"][own[0]]] for own in tasks]
-    names = [task.key if split == "task" else task.machine for task in ids]
     groups = random.permutation(np.array(sorted(set(names)), object))
-    count = max(round(share * len(groups)), split == "machine" and share > 0)
-    chosen = set(_fold(groups, min(count, len(groups) - 1), fold))
+    chosen = set(_fold(groups, min(max(round(share * len(groups)), least), len(groups) - 1), fold))
     for own, name in zip(tasks, names):
         mask[own] = name in chosen
     return mask

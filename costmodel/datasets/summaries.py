@@ -91,6 +91,7 @@ def describe_line(log: str, line: int, features: Features, catalog: Catalog, har
     ).rows
     blocks = dict.fromkeys(block for block, _ in nest_of(schedule).stores())
     stores = [tensor.name for block in blocks for tensor in block.stage.op.outputs]
+    stores = [f"step {n}" for n in range(len(rows))] if features.by_step else stores
     return {
         "file": log,
         "line": line,

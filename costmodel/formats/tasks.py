@@ -6,6 +6,7 @@ import pickletools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from costmodel.errors import CostModelError
@@ -101,7 +102,15 @@ def _check_sizes(data: bytes) -> None:
 
 
 def read_tasks(path: PathLike) -> list[Task]:
-    """The tasks of `all_tasks.pkl` (each of weight 1) or of a network's `.task.pkl`. Graphs are built on first use."""
+    """The tasks of `all_tasks.pkl` (each of weight 1) or of a network's `.task.pkl`. Graphs are built on first use.
+
+    A folder stands for its `all_tasks.pkl`, or else for all its task files.
+    """
+    if Path(path).is_dir():
+        whole, every = Path(path, "all_tasks.pkl"), sorted(Path(path).glob("[!.]*.pkl"))
+        if not every:
+            raise CostModelError(f"{path}: this folder holds no .pkl file. {_REMEDY}")
+        return [task for each in ([whole] if whole in every else every) for task in read_tasks(each)]
     data = read_bytes(path)
     try:
         _check_sizes(data)

@@ -9,14 +9,15 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
-from costmodel import files
+from costmodel import files, plugins
 from costmodel.errors import CostModelError, suggestion
 from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.hardware.description import Hardware
 from costmodel.model.design import Architecture, Design, Weights
 
-VERSION = 1
+VERSION = 2
+"""Version 2 may name a `module` or a researcher's feature sets. A model with neither is written as version 1."""
 SHIPPED = Path(__file__).parent.parent / "assets" / "models"
 _KEY = "costmodel"
 
@@ -53,8 +54,17 @@ class ModelFile(NamedTuple):
 def write_model(model: ModelFile, path: PathLike) -> None:
     arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in model.weights.items()}
     features, network = model.design
+    if any(label.startswith(plugins.UNNAMED) for label in network.parts):
+        raise CostModelError(
+            f"{path}: this model's network has no name, so no file can refer to it. Give `fit` a class."
+        )
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise CostModelError(
+            f"{path}: some of this model's weights are not finite, so it is not written. Train it again."
+        )
+    version = VERSION if network.module or features.own else 1
     description = _Description(
-        VERSION, features, features.versions, network, model.hardware, model.info, _digest(model.design, arrays)
+        version, features, features.versions, network, model.hardware, model.info, _digest(model.design, arrays)
     )
     files.write(path, safetensors.numpy.save(arrays, {_KEY: msgspec.json.encode(description).decode()}))
 
@@ -75,12 +85,10 @@ def read_model(source: PathLike) -> ModelFile:
         design = Design(described.features, described.network)
         if described.feature_versions != design.features.versions:
             raise CostModelError(f"it needs the feature sets {described.feature_versions}")
-        wanted = {name: (design.network.members, *shape) for name, shape in design.shapes().items()}
-        if (
-            wanted != {name: array.shape for name, array in arrays.items()}
-            or _digest(design, arrays) != described.sha256
-        ):
+        if _digest(design, arrays) != described.sha256:
             raise ValueError("its weights do not match its description and checksum")
+        if not design.parts and not _fits(design, arrays):
+            raise ValueError("its weights do not match its description")
         if not all(array.dtype == np.float32 and np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("its weights are not finite float32 numbers")
     except CostModelError as error:
@@ -91,9 +99,21 @@ def read_model(source: PathLike) -> ModelFile:
         raise CostModelError(
             f"{path}: not a costmodel model file, or damaged ({str(error)[:120]}). Copy it again, or train a new one."
         ) from error
+    try:
+        if design.parts and not _fits(design := design.current(str(path)), arrays):
+            raise CostModelError(
+                "Its weights do not fit the network as that is now defined. Give the earlier definition."
+            )
+    except CostModelError as error:
+        raise CostModelError(f"{path}: {error}") from error
     if "kinds" not in described.info and described.info.get("records"):
         described.info["kinds"] = _kinds(design, arrays, described.hardware)
     return ModelFile(design, jax.device_put(arrays), described.hardware, described.info)
+
+
+def _fits(design: Design, arrays: dict[str, np.ndarray]) -> bool:
+    wanted = {name: (design.network.members, *shape) for name, shape in design.shapes().items()}
+    return wanted == {name: array.shape for name, array in arrays.items()}
 
 
 def _kinds(design: Design, arrays: dict[str, np.ndarray], hardware: Hardware | None) -> list[str]:

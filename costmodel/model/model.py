@@ -1,7 +1,7 @@
 """A trained model: the extractor and the network as one jitted function of a sketch's knobs."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,12 +19,14 @@ from costmodel.features.core.families import IN_MEMORY, SEARCHING, Buckets, over
 from costmodel.features.core.nests import Nests, stored
 from costmodel.features.extract import OfSketch, by_sketch
 from costmodel.features.sets import Features, Machine
-from costmodel.files import PathLike
+from costmodel.files import PathLike, Paths
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.tabulation.tabulate import FamilyTables, Given, ScheduleTables, SketchTables, tables_of
 from costmodel.model.design import Design, Weights
 from costmodel.model.file import ModelFile, read_model, write_model
 from costmodel.model.provenance import Provenance
+from costmodel.model.state import filled, flat
+from costmodel.plugins import load_plugins, name_in
 from costmodel.schedule.family import Placed, families_of
 from costmodel.schedule.sketch import Schedule, Sketch
 
@@ -53,6 +55,9 @@ def evaluate(
     """Tables and knobs to scores. Everything but `design` is data, so this compiles once for each padding bucket."""
     nests = Nests.of(tables, knobs)
     columns, mask = design.features.extract(nests, machine)
+    if design.network.module and not design.features.by_step:  # it may read the stores in their order
+        order = jnp.broadcast_to(jnp.argsort(jnp.where(mask, nests.tables.place, 2**30), 0), mask.shape)
+        columns, mask = jnp.take_along_axis(columns, order[None], 1), jnp.take_along_axis(mask, order, 0)
     scores = design.scores(weights, rows := stored(columns.T), mask.T)
     return Scored(scores.mean(0), jax.lax.stop_gradient(scores).std(0), nests.valid, nests.margins.T, rows, mask.T)
 
@@ -88,13 +93,48 @@ def _of_rows(design: Design, weights: Weights, rows: Float[Array, "N S column"],
     return design.scores(weights, rows, mask).T
 
 
+@jax.tree_util.register_pytree_with_keys_class
 class Model:
-    """`hardware` is the machine that it was trained for, if only one; `info` records how it was trained."""
+    """A trained cost model. It is a pytree, so `jax.grad` reaches its weights and a jitted function can take it.
+
+    `state` is the network's NNX state, with a leading axis over the ensemble's members. `info` records how it was
+    trained, and `hardware` is the machine that it was trained for, if there was only one.
+
+    >>> import costmodel
+    >>> sketch = costmodel.Sketch(costmodel.workload("matmul", n=64, m=64, k=64))
+    >>> outer, inner = sketch.split(sketch.loops("matmul")[0], None)
+    >>> gradient = jax.grad(lambda model: model.score(sketch, [8.0]))(load_model("x86"))
+    >>> bool(gradient.state["output"]["bias"][...].any())
+    True
+    """
 
     def __init__(
-        self, design: Design, weights: Weights, hardware: Hardware | None = None, info: dict[str, Any] | None = None
+        self, design: Design, state: Any, hardware: Hardware | None = None, info: dict[str, Any] | None = None
     ) -> None:
-        self.design, self.weights, self.hardware, self.provenance = design, weights, hardware, Provenance(info or {})
+        """The state may be given as `weights`, as a file holds it. Flax is then imported only once it is needed."""
+        self.design, self.hardware, self.provenance = design, hardware, Provenance(info or {})
+        if type(state) is dict:
+            self._stored = state
+        else:
+            self.state = state
+
+    @cached_property
+    def state(self) -> Any:
+        return filled(self.design.skeleton.state, self._stored)
+
+    @property
+    def weights(self) -> Weights:
+        """The arrays of `state` by path."""
+        return flat(self.state) if "state" in vars(self) else self._stored
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        return [(jax.tree_util.GetAttrKey("state"), self.state)], (self.design, self.hardware, self.provenance)
+
+    @classmethod
+    def tree_unflatten(cls, fixed: Any, children: Any) -> "Model":
+        model = cls(fixed[0], children[0], fixed[1])
+        model.provenance = fixed[2]
+        return model
 
     @property
     def info(self) -> dict[str, Any]:
@@ -130,7 +170,8 @@ class Model:
             raise CostModelError(
                 f"Give the knobs as an array [candidate, {len(sketch.knobs)}], with every tile size at least 1."
             )
-        return batching.in_chunks(partial(_predict, self.design, self.weights, machine), tables_of(sketch), knobs)
+        kernel = partial(_predict, self.design, self.weights, machine)
+        return self.checked(batching.in_chunks(kernel, tables_of(sketch), knobs))
 
     def predict_schedules(self, schedules: Sequence[Schedule], hardware: HardwareLike = None) -> np.ndarray:
         """The same for schedules of any sketches and tasks. Those that share a tiling structure are lowered as one."""
@@ -151,11 +192,10 @@ class Model:
             kernel = partial(_predict_mixed, self.design, self.weights, jax.device_put(machine))
             return over_families(kernel, parts, buckets.holding(parts), given)
 
-        return extract.by_target(scores, self.features, families, sketches, hardware, self.hardware)
+        return self.checked(extract.by_target(scores, self.features, families, sketches, hardware, self.hardware))
 
-    def score_rows(self, features: Features, rows: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    def score_rows(self, rows: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """Each member's score `[N, member]` of ready features `[N, store, column]`."""
-        self.require(features)
         size, stores, parts = 256, -(-mask.shape[1] // 4) * 4, [np.zeros((0, self.design.network.members), np.float32)]
         for start in range(0, len(rows), size):
             some, keep = rows[start : start + size], mask[start : start + size]
@@ -164,11 +204,22 @@ class Model:
             parts.append(np.asarray(scores)[: len(some)])
         return np.concatenate(parts)
 
+    def checked(self, scores: np.ndarray) -> np.ndarray:
+        """Refuse a NaN that a researcher's part has made."""
+        if self.design.parts and np.isnan(scores).any():
+            sets, networks = ([f"{name_in(each)!r}" for each in owner.parts] for owner in self.design)
+            parts = [f"the feature set {name}" for name in sets] + [f"the network {name}" for name in networks]
+            raise CostModelError(
+                f"{int(np.isnan(scores).sum())} of {scores.size} scores are NaN. They come from {' or '.join(parts)}. "
+                "Guard its logarithms, roots and divisions."
+            )
+        return scores
+
     def require(self, features: Features) -> None:
         """Refuse features that this model was not trained on."""
-        if features != self.features:
+        if not features.holds(self.features):
             ours, theirs = (" + ".join(each.sets) for each in (self.features, features))
-            difference = f"and these are {theirs}" if ours != theirs else "but with other options"
+            difference = f"and these are {theirs}" if ours != theirs else "but with other options or another definition"
             raise CostModelError(
                 f"This model was trained on the feature set {ours}, {difference}. Train a model on this kind of data."
             )
@@ -185,6 +236,13 @@ class Model:
         return f"<model on {' + '.join(self.features.sets)}, {count:,} weights>"
 
 
-def load_model(source: PathLike | Model) -> Model:
-    """A model from its file, or a shipped one by name (`x86`, `x86-metaschedule`). A file of that name wins."""
+def load_model(source: PathLike | Model, plugins: Paths = None) -> Model:
+    """A model from its file, or a shipped one by name (`x86`, `x86-metaschedule`). A file of that name wins.
+
+    `plugins` are Python files that define the researcher's parts which it names, unless they are imported already.
+
+    >>> load_model("x86").features.sets
+    ('analytic',)
+    """
+    load_plugins(plugins)
     return source if isinstance(source, Model) else Model(*read_model(source))

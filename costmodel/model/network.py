@@ -1,16 +1,21 @@
-"""The Flax network: one small MLP applied to every store, pooled into a score."""
+"""The Flax networks: one small MLP applied to every store and pooled into a score, or a module of your own."""
 
+import inspect
 import itertools
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from costmodel import plugins
+from costmodel.errors import CostModelError
 from costmodel.model.analytic import CYCLES, AnalyticModel
 from costmodel.model.design import Architecture
+from costmodel.model.state import Weights, filled, flat
+from costmodel.model.tlp import TLP
 
 _PRECISION = (
     jax.lax.Precision.HIGHEST
@@ -28,7 +33,47 @@ class Statistic(nnx.Variable):
     """Stored with the model, and never trained."""
 
 
-class Network(nnx.Module):
+class Standardised(nnx.Module):
+    """Shifts and scales each column by the statistics of the training data, and clips outliers."""
+
+    def __init__(self, columns: list[str]) -> None:
+        self.mean, self.scale = Statistic(jnp.zeros(len(columns))), Statistic(jnp.ones(len(columns)))
+
+    def standard(self, row: Float[Array, " column"], noise: ArrayLike) -> Float[Array, " column"]:
+        mean, scale = jax.lax.stop_gradient((self.mean[...], self.scale[...]))
+        return _clipped((row - mean) * scale + noise)
+
+
+class OwnNetwork(Standardised):
+    """A module with the interface of docs/research.md."""
+
+    def __init__(self, columns: list[str], shape: Architecture, rngs: nnx.Rngs) -> None:
+        super().__init__(columns)
+        self.label, make = str(shape.module), module_named(str(shape.module))
+        with plugins.blamed("network", self.label):
+            make = partial(make, list(columns), **shape.options or {})
+            self.module = make(rngs=rngs) if "rngs" in inspect.signature(make).parameters else make(rngs)
+        if not isinstance(self.module, nnx.Module):
+            raise self.fault("is not a Flax NNX module. Derive it from flax.nnx.Module.")
+        if jax.tree.leaves(nnx.state(self.module, nnx.BatchStat)):
+            raise self.fault("keeps batch statistics, but sees one schedule at a time. Use nnx.LayerNorm instead.")
+
+    def __call__(self, rows: Float[Array, "S column"], mask: Bool[Array, " S"], noise: ArrayLike = 0.0) -> Array:
+        rows = jnp.where(mask[:, None], jax.vmap(self.standard, (0, None))(rows, noise), 0.0)
+        with plugins.blamed("network", self.label):
+            score = jnp.asarray(self.module(rows, mask), jnp.float32)
+        if score.shape:
+            raise self.fault(
+                f"returns the shape {score.shape} for one schedule of {len(mask)} stores. It must return one number, "
+                "of shape (): sum over the stores where `mask` is true."
+            )
+        return score
+
+    def fault(self, text: str) -> CostModelError:
+        return CostModelError(f"The network {plugins.name_in(self.label)!r} {text}")
+
+
+class Network(Standardised):
     """Scores one schedule from its stores' features; higher is faster."""
 
     def __init__(self, columns: list[str], shape: Architecture, rngs: nnx.Rngs) -> None:
@@ -36,13 +81,12 @@ class Network(nnx.Module):
             return nnx.Linear(inputs, outputs, precision=_PRECISION, rngs=rngs, **options)  # type: ignore[arg-type]
 
         sizes = [len(columns)] + [shape.width] * shape.depth
-        physical = shape.pooling == "analytic"
+        super().__init__(columns)
         self.pooling = shape.pooling
-        self.mean, self.scale = Statistic(jnp.zeros(len(columns))), Statistic(jnp.ones(len(columns)))
         self.layers = nnx.List([linear(a, b) for a, b in itertools.pairwise(sizes)])
         self.residual = nnx.List([linear(sizes[-1], sizes[-1]) for _ in range(2 * (shape.pooling == "residual"))])
-        self.analytic = AnalyticModel(columns) if physical else None
-        if physical:  # it starts as the analytic model, with every factor at 1
+        self.analytic = AnalyticModel(columns) if shape.timed else None
+        if shape.timed:  # it starts as the analytic model, with every factor at 1
             self.output = (
                 linear(sizes[-1], 1 + len(CYCLES), kernel_init=nnx.initializers.zeros) if shape.depth else None
             )
@@ -50,7 +94,7 @@ class Network(nnx.Module):
             self.output = linear(sizes[-1], 1)
 
     def hidden(self, row: Float[Array, " column"], noise: ArrayLike = 0.0) -> Float[Array, " width"]:
-        hidden = _clipped((row - self.mean[...]) * self.scale[...] + noise)
+        hidden = self.standard(row, noise)
         for layer in self.layers:
             hidden = jax.nn.relu(layer(hidden))
         return hidden
@@ -90,25 +134,62 @@ class Network(nnx.Module):
         return -jax.nn.logsumexp(jnp.where(mask, parts, -1e4))
 
 
-def fresh(columns: list[str], shape: Architecture, seed: int) -> dict[str, Array]:
+def module_named(label: str) -> Any:
+    """A researcher's class can be found among the modules that have been imported."""
+
+    def subclasses(kind: Any) -> list[type]:
+        return [each for child in kind.__subclasses__()[::-1] for each in (child, *subclasses(child))]
+
+    theirs = (each for each in subclasses(nnx.Module) if not each.__module__.startswith(("flax.", "costmodel.")))
+    name = plugins.name_in(label)
+    return TLP if label == "tlp" else plugins.part("network", label, [each for each in theirs if each.__name__ == name])
+
+
+class Skeleton(NamedTuple):
+    """A network without its weights. `state` has the form of its floating-point arrays, and `rest` holds the others."""
+
+    graph: Any
+    state: Any
+    rest: Any
+
+    @property
+    def trained(self) -> list[str]:
+        return list(flat(nnx.filter_state(self.state, nnx.Param)))
+
+    def merged(self, weights: Weights, key: Array | None) -> Any:
+        state = jax.tree.map(lambda like, array: array.astype(like.dtype), self.state, filled(self.state, weights))
+        rest, tree = jax.tree.flatten(self.rest)
+        if key is not None:
+            random = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in rest]
+            rest = [
+                jax.random.split(jax.random.fold_in(key, n), leaf.shape) if random[n] else leaf
+                for n, leaf in enumerate(rest)
+            ]
+        network = nnx.merge(self.graph, state, jax.tree.unflatten(tree, rest))
+        if isinstance(network, OwnNetwork):
+            network.eval() if key is None else network.train()
+        return network
+
+
+def _split(columns: list[str], shape: Architecture, seed: int) -> Skeleton:
+    def is_float(_: Any, leaf: Any) -> bool:
+        return all(jnp.issubdtype(jnp.result_type(each), jnp.floating) for each in jax.tree.leaves(leaf))
+
+    return Skeleton(
+        *nnx.split((OwnNetwork if shape.module else Network)(columns, shape, nnx.Rngs(seed)), is_float, ...)
+    )
+
+
+def fresh(columns: list[str], shape: Architecture, seed: int) -> Weights:
     """A new network's arrays, by path."""
-    return _flat(nnx.state(Network(columns, shape, nnx.Rngs(seed))))
-
-
-def shapes(columns: list[str], shape: Architecture) -> dict[str, tuple[int, ...]]:
-    return {name: leaf.shape for name, leaf in _flat(_skeleton(tuple(columns), shape)[1]).items()}
-
-
-def restored(columns: list[str], shape: Architecture, weights: dict[str, Array]) -> Network:
-    graph, state = _skeleton(tuple(columns), shape)
-    return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), [weights[name] for name in _flat(state)]))
+    return {name: jnp.asarray(array, jnp.float32) for name, array in flat(_split(columns, shape, seed).state).items()}
 
 
 @lru_cache(maxsize=64)
-def _skeleton(columns: tuple[str, ...], shape: Architecture) -> tuple[Any, Any]:
-    return nnx.split(nnx.eval_shape(lambda: Network(list(columns), shape, nnx.Rngs(0))))
-
-
-def _flat(state: Any) -> dict[str, Array]:
-    leaves = jax.tree.leaves_with_path(state)
-    return {".".join(str(part.key) for part in path if hasattr(part, "key")): leaf for path, leaf in leaves}
+def skeleton(columns: tuple[str, ...], shape: Architecture) -> Skeleton:
+    if not shape.module:
+        return Skeleton(
+            *nnx.split(nnx.eval_shape(lambda: Network(list(columns), shape, nnx.Rngs(0))), nnx.Variable, ...)
+        )
+    with jax.ensure_compile_time_eval():
+        return _split(list(columns), shape, 0)

@@ -102,7 +102,7 @@ def descend(
         gradient, (value, scored) = jax.grad(merit, has_aux=True)(knobs)
         margins = planes.offset + (planes.slope * places[:, None]).sum(2)
         value += _PENALTY * jnp.minimum(margins, 0).sum(1)
-        slope = gradient * jnp.maximum(knobs, 1) * np.log(2).item()
+        slope = jnp.nan_to_num(gradient, posinf=0, neginf=0) * jnp.maximum(knobs, 1) * np.log(2).item()
         slope += _PENALTY * jnp.where(margins[..., None] < 0, planes.slope, 0).sum(1)
 
         reached = _Front(value, places, slope, value < scored.score)

@@ -21,7 +21,7 @@ from costmodel.search.constraints import Constraint, Margins
 from costmodel.search.descent import MOVES, REMEMBERED, STARTS, STEPS, Descent, Planes, Steps, descend, fingerprint
 from costmodel.search.sketching.knobs import Knobs, domain_of
 from costmodel.search.sketching.space import Space
-from costmodel.training.loop import fit
+from costmodel.training.loop import trained
 from costmodel.training.recipe import Recipe, Training
 
 _BRIEF = 1024
@@ -84,7 +84,7 @@ class Objective:
         """-inf where a limit or a constraint is broken."""
         parts = [self._assess(sketch, knobs[n : n + STARTS]) for n in range(0, len(knobs), STARTS)]
         scores = np.concatenate([np.where(part.valid, part.score, -np.inf) for part in parts])[: len(knobs)]
-        return np.where(self.margins(sketch).hold(knobs), scores, -np.inf)
+        return self.model.checked(np.where(self.margins(sketch).hold(knobs), scores, -np.inf))
 
     def descend(self, sketch: Sketch, starts: Knobs, steps: Steps, known: Knobs) -> tuple[Knobs, np.ndarray]:
         """The starts and each row that a descent visits, with their scores. `known` rows are avoided."""
@@ -102,7 +102,7 @@ class Objective:
         real = np.r_[: len(starts), STARTS : STARTS * plan.length]
         found, scores, valid = (np.concatenate(np.asarray(array))[real] for array in trail)
         knobs = found[:, : starts.shape[1]].astype(np.int64)
-        return knobs, np.where(valid & margins.hold(knobs), scores, -np.inf)
+        return knobs, self.model.checked(np.where(valid & margins.hold(knobs), scores, -np.inf))
 
     def learn(self, groups: Sequence[tuple[Sequence[Schedule], np.ndarray]]) -> None:
         """Replace the model by the starting one, fine-tuned on each task's schedules and times."""
@@ -112,7 +112,7 @@ class Objective:
         sketches = [(n, schedule.sketch) for n, (schedules, _) in enumerate(groups) for schedule in schedules]
         tasks = [TaskId(sketch.graph.key, sketch.target.kind, str(n)) for n, sketch in sketches]
         data = Dataset.of(self.model.features, matrices, np.concatenate([times for _, times in groups]).tolist(), tasks)
-        self.model = fit(data, Recipe(training=_FINE_TUNING), init=self._start)
+        self.model = trained(data, Recipe(training=_FINE_TUNING), init=self._start)
         self.model.hardware = self.hardware
 
     def allows(self, schedule: Schedule) -> bool:

@@ -44,7 +44,7 @@ def quickly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         def trace() -> bytes:
             return bytes(jax.export.export(jax.jit(flat))(*(jax.ShapeDtypeStruct(*each) for each in types)).serialize())
 
-        if _folder() is None:
+        if _folder() is None or static.parts:  # only the package's own code is known not to have changed
             return jax.jit(flat, compiler_options=_options(2))
         key = (function.__module__, function.__name__, static, str(tree), types)
         # Marked for the CPU, a trace would load LAPACK and SciPy, which none of ours calls. Its key holds its platform.

@@ -36,6 +36,7 @@ class Nests:
     def __init__(self, tables: Tables[Array], knobs: Float[Array, "knob N"] | None, given: Given) -> None:
         self.tables, self.knobs, self.given = tables, knobs, given
         self.extent, self.element, self.mask = tables.extent, tables.element_bytes, tables.is_store
+        self.reduces, self.uses, self.stride = tables.reduces, tables.uses, tables.step
         self.batch = tables.extent.shape[-1]
         self.level = jnp.arange(len(tables.extent))[:, None, None]
 
@@ -61,8 +62,10 @@ class Nests:
         """Operations of these kinds in one execution of each store."""
         return sum(self.tables.counts[COUNTS.index(name)] for name in names)  # type: ignore[return-value]
 
-    def is_kind(self, *kinds: Kind) -> Bool[Array, "L S 1"]:
-        return reduce(operator.or_, (self.tables.kind == int(kind) for kind in kinds))
+    def is_kind(self, *kinds: Kind | str) -> Bool[Array, "L S _"]:
+        """Which loops have one of these annotations, such as "parallel" or "thread_x"."""
+        numbers = (int(Kind[kind.upper()] if isinstance(kind, str) else kind) for kind in kinds)
+        return reduce(operator.or_, (self.tables.kind == number for number in numbers))
 
     @cached_property
     def usage(self) -> Usage[Array]:

@@ -13,13 +13,14 @@ import numpy as np
 from costmodel import __version__, files
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.disk.store import DatasetFolder
-from costmodel.datasets.splits import Split, held_out
+from costmodel.datasets.networks import HeldOut
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
 from costmodel.model.model import Model, load_model
 from costmodel.training import metrics
+from costmodel.training.evaluation import weighted_scores
 from costmodel.training.experiments.trees import Trees, tree_scores
-from costmodel.training.loop import Progress, fit
+from costmodel.training.loop import Progress, trained
 from costmodel.training.recipe import Recipe
 
 TOP_K = 20
@@ -39,11 +40,15 @@ def meaning(features: Features) -> Any:
 
 
 class LogSet(NamedTuple):
-    """Some logs, by their digest. They are `stored` in these data sets of the user's, or else in the cache."""
+    """Some logs, by their digest. They are `stored` in these data sets of the user's, or else in the cache.
+
+    `networks` are those that a split by network holds out.
+    """
 
     digest: str
     same_machine: bool = False
     stored: tuple[Path, ...] = ()
+    networks: HeldOut | None = None
 
 
 class Subset(NamedTuple):
@@ -54,7 +59,7 @@ class Subset(NamedTuple):
 
     logs: LogSet
     columns: Features
-    split: tuple[Split, float, int] | None = None
+    split: tuple[str, float, int] | None = None
     held_out: bool = False
 
     def path(self, cache: Path) -> Path:
@@ -63,7 +68,9 @@ class Subset(NamedTuple):
     def load(self, cache: Path, features: Features) -> Dataset:
         stores = map(DatasetFolder, self.logs.stored or [self.path(cache)])
         data = Dataset.join([each for store in stores for each in store.stream(features, self.logs.same_machine)])
-        return data.select(held_out(data, *self.split) == self.held_out) if self.split else data
+        if self.logs.networks:
+            return data.without(self.logs.networks)[self.held_out]
+        return data.select(data.held_out(*self.split) == self.held_out) if self.split else data
 
 
 @dataclass(frozen=True)
@@ -162,8 +169,8 @@ def _run(job: Job, progress: Progress | None) -> None:
     else:
         model = _model(job, progress)
         scores, info = metrics.member_scores(model, test).mean(1), model.info
-    trained = {"train_records": info["records"], "train_seconds": info["seconds"], "curves": info["curves"]}
-    files.write(job.path, msgspec.json.encode(_judged(test, scores) | trained))
+    cost = {"train_records": info["records"], "train_seconds": info["seconds"], "curves": info["curves"]}
+    files.write(job.path, msgspec.json.encode(_judged(test, scores) | cost))
 
 
 def _training_data(job: Job) -> Dataset:
@@ -179,7 +186,7 @@ def _model(job: Job, progress: Progress | None) -> Model:
     if model is None:
         init = _model(job.init, progress) if job.init else None
         data, start = _training_data(job), time.perf_counter()
-        model = fit(data, job.recipe, job.seed, init, progress)
+        model = trained(data, job.recipe, job.seed, init, progress)
         model.info["seconds"] = time.perf_counter() - start
         model.save(job.model_path)
     return model
@@ -198,4 +205,5 @@ def _judged(test: Dataset, scores: np.ndarray) -> dict[str, Any]:
     summary = metrics.summarise(test, scores)
     for row in summary["by_task"] + summary["skipped"]:
         row["machine"] = Path(row["machine"]).name
+    summary |= weighted_scores(test, scores, test.networks, skip=True) if test.networks else {}
     return summary | {"top_k": np.mean(top, 0).tolist(), "points": sample.round(3).tolist()}

@@ -1,19 +1,22 @@
 """The logs that an experiment's config names."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from costmodel.config import shipped
 from costmodel.datasets.disk.store import DatasetFolder, Stamp
-from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder, listed
+from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder
+from costmodel.datasets.networks import held_networks, network_files
 from costmodel.errors import CostModelError, log
-from costmodel.files import PathLike
+from costmodel.files import PathLike, listed
 from costmodel.formats.log import read_log
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import as_first_shipped, known_hardware, load_hardware
 from costmodel.hardware.origin import Origin
+from costmodel.model.provenance import kind_of
 from costmodel.training.experiments.jobs import LogSet, digest
 from costmodel.training.experiments.settings import Data, beside
 
@@ -44,6 +47,7 @@ class ExperimentLogs:
             [self.root / each for each in listed(getattr(data, key))] for key in (side, f"{side}_list", "tasks")
         )
         paths = find_logs(named, lists)
+        task_files = [each for one in tasks for each in (sorted(one.glob("*.pkl")) if one.is_dir() else [one])]
         if side == "test":
             trained = {Path(path).resolve() for path in self.sources[self.find(name, "train").digest][0]}
             if both := sum(Path(path).resolve() in trained for path in paths):
@@ -60,15 +64,30 @@ class ExperimentLogs:
             hashes = [entry.stamp.sha256 for _, entry in entries]
             about: Any = [(entry.workloads, [shard.hardware for shard in entry.shards]) for _, entry in entries]
         else:
-            files, hashes = paths, [Stamp.of(str(path)).sha256 for path in (*paths, *tasks, *self.workloads)]
+            files, hashes = paths, [Stamp.of(str(path)).sha256 for path in (*paths, *task_files, *self.workloads)]
             about = hardware or _machines(paths)
         folders = [Path(path).absolute().parent for path in files]
         numbers = {folder: n for n, folder in enumerate(dict.fromkeys(folders))}
         content = hashlib.sha256(bytes.fromhex("".join(hashes))).hexdigest()  # of the files' own digests, in order
+        networks = None
+        if data.split == "network" and side == "logs":
+            targets = (
+                [task[1] for _, entry in entries for shard in entry.shards for task in shard.tasks]
+                if stores
+                else _targets(paths)
+            )
+            networks = held_networks(network_files(tasks), {kind_of(each) == "gpu" for each in set(targets)}, None, 0)
+            about = [about, networks]
         key = digest(content, [(each.name, numbers[each]) for each in folders], about, data.same_machine)
         self.described.setdefault(name, {})[side] = {"files": len(files), "sha256": content}
         self.sources[key] = paths, {"tasks": tasks, "workloads": self.workloads, "hardware": hardware}
-        return LogSet(key, data.same_machine, tuple(store.folder for store in stores))
+        return LogSet(key, data.same_machine, tuple(store.folder for store in stores), networks)
+
+
+def _targets(paths: Sequence[str]) -> list[str]:
+    """That of the first record in each folder."""
+    some = {Path(path).parent: path for path in paths if os.path.getsize(path)}.values()
+    return [record.target.text for path in some for record in read_log(path, skip=lambda _: None, max_lines=1)]
 
 
 def _machines(paths: Sequence[str]) -> list[Hardware]:

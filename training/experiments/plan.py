@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from costmodel.errors import CostModelError, suggestion
 from costmodel.features.sets import SETS, Features
 from costmodel.training.experiments.jobs import Job, LogSet, Subset
@@ -31,7 +29,7 @@ class Plan:
         variant, recipe, source = self.experiment.variants[name], self.recipes[name], self.experiment.data[data]
         columns = self._columns(data, recipe.features)
         if variant.method == "random":
-            recipe = Recipe(features=Features(sets=columns.sets[:1]))
+            recipe = Recipe(features=Features(sets=columns.sets[:1], own=columns.own))
         if source.logs or source.logs_list:
             train = Subset(self.logs(data, "logs"), columns, (source.split, source.test_share, source.split_seed))
             test = train._replace(held_out=True)
@@ -54,14 +52,16 @@ class Plan:
         """Every set that some variant reads from this data set with the same options, so one pass serves them all."""
         variants = self.experiment.variants
         starts = [(each.init.data, each.init.variant) for each in variants.values() if each.init]
-        wanted = {
-            name
+        read = [
+            self.recipes[variant].features
             for own, variant in (*self.experiment.cells(), *starts)
             if own == data and variants[variant].method != "random"
-            if (other := self.recipes[variant].features) == msgspec.structs.replace(features, sets=other.sets)
-            for name in other.sets
-        }
-        return msgspec.structs.replace(features, sets=tuple(name for name in SETS if name in wanted) or features.sets)
+        ]
+        options = [(each.buffers, each.cache_line, each.by_step) for each in (features, *read)]
+        alike = [each for each, own in zip(read, options[1:]) if own == options[0]]
+        wanted, own = {name for each in alike for name in each.sets}, [o for each in alike for o in each.own or ()]
+        sets = (*(name for name in SETS if name in wanted), *sorted(wanted - SETS.keys()))
+        return features.changed(sets=sets, own=tuple(own)) if sets else features
 
 
 def selected(experiment: Experiment, only: Sequence[str]) -> list[tuple[str, str]]:

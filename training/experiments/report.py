@@ -12,7 +12,7 @@ import msgspec
 from costmodel import files
 from costmodel.errors import CostModelError, log
 from costmodel.training.experiments.plots import plots
-from costmodel.training.experiments.results import VERSION, as_csv, spelled
+from costmodel.training.experiments.results import VERSION, as_csv, spelled, tables
 
 _SHOWN = {"pairwise": "Pairwise", "top1": "Top-1", "top5": "Top-5", "kendall_tau": "Kendall's tau"}
 OPENING = (
@@ -51,7 +51,7 @@ def as_html(results: dict[str, Any]) -> str:
     if results["missing"]:
         body.append(f"<p><strong>{len(results['missing'])} runs have not been made yet.</strong></p>")
     for data in dict.fromkeys(row["data"] for row in results["summary"]):
-        body += _section(data, *([row for row in results[key] if row["data"] == data] for key in ("summary", "runs")))
+        body += _section(data, results)
     sources = [
         [name, side, logs["files"], logs["sha256"]]
         for name, sides in results["data"].items()
@@ -70,7 +70,8 @@ def as_html(results: dict[str, Any]) -> str:
     return "\n".join([*lines, "</body></html>\n"])
 
 
-def _section(data: str, summary: list[dict[str, Any]], runs: list[dict[str, Any]]) -> list[str]:
+def _section(data: str, results: dict[str, Any]) -> list[str]:
+    summary, runs = ([row for row in results[key] if row["data"] == data] for key in ("summary", "runs"))
     rows = [
         [
             row["variant"],
@@ -85,6 +86,8 @@ def _section(data: str, summary: list[dict[str, Any]], runs: list[dict[str, Any]
         f"<p>Tested on {runs[0]['records']:,} records of {runs[0]['tasks']} tasks.</p>",
         _table(["Variant", *_SHOWN.values(), "Training, s", "Seeds"], rows),
     ]
+    for title, columns, cells in tables(results, data):
+        parts += [f"<p>{escape(title)}.</p>", _table(columns[1:], [row[1:] for row in cells])]
     try:
         for caption, image in plots(summary, runs):
             source = f"data:image/png;base64,{base64.b64encode(image).decode()}"

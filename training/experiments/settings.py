@@ -1,13 +1,14 @@
 """Experiment configs: the TOML files of `configs/experiments`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from costmodel import config, files
 from costmodel.config import Config
-from costmodel.datasets.splits import Split
 from costmodel.errors import CostModelError, suggestion
 from costmodel.training.experiments.trees import Trees
 from costmodel.training.recipe import Recipe, load_recipe
@@ -18,7 +19,10 @@ _TABLES = ("features", "network", "training")
 
 
 class Data(Config, frozen=True, kw_only=True):
-    """Either logs to train on and logs to test on, or one set of logs of which `split` holds `test_share` out."""
+    """Either logs to train on and logs to test on, or one set of logs of which `split` holds `test_share` out.
+
+    With `per_folder`, each folder inside `logs` is a data set of its own, named after that folder.
+    """
 
     train: _Paths = ()
     train_list: _Paths = ()
@@ -26,12 +30,13 @@ class Data(Config, frozen=True, kw_only=True):
     test_list: _Paths = ()
     logs: _Paths = ()
     logs_list: _Paths = ()
-    split: Split = "task"
+    split: Literal["task", "within-task", "machine", "network"] = "task"
     test_share: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.2
     split_seed: _Seed = 0
     tasks: _Paths = ()
     hardware: str | None = None
     same_machine: bool = False
+    per_folder: bool = False
 
 
 class Start(Config, frozen=True, kw_only=True):
@@ -58,6 +63,8 @@ class Variant(Config, frozen=True, kw_only=True):
 class Experiment(Config, frozen=True, kw_only=True):
     name: str
     seeds: Annotated[tuple[_Seed, ...], msgspec.Meta(min_length=1)] = (0, 1, 2)
+    baseline: str | None = None
+    """The variant that the others are compared with; by default, the first."""
     data: Annotated[dict[str, Data], msgspec.Meta(min_length=1)]
     variants: Annotated[dict[str, Variant], msgspec.Meta(min_length=1)]
 
@@ -71,11 +78,14 @@ class Experiment(Config, frozen=True, kw_only=True):
         ]
 
 
-def load_experiment(path: Path) -> tuple[Experiment, dict[str, Recipe]]:
-    """The checked config, and each variant's recipe with its overrides applied."""
+def load_experiment(path: Path, root: Path | None = None) -> tuple[Experiment, dict[str, Recipe]]:
+    """The checked config, and each variant's recipe with its overrides applied. Its paths start at `root`."""
     experiment = config.load(Experiment, path, "experiments")
     if len(set(experiment.seeds)) < len(experiment.seeds):
         raise CostModelError(f"{path}: a seed is listed twice. List each once.")
+    if experiment.baseline not in (None, *experiment.variants):
+        hint = suggestion(str(experiment.baseline), experiment.variants)
+        raise CostModelError(f"{path}: the baseline {experiment.baseline!r} is not a variant. {hint}")
     for name, data in experiment.data.items():
         given = tuple(bool(getattr(data, side) or getattr(data, f"{side}_list")) for side in ("train", "test", "logs"))
         if given not in ((True, True, False), (False, False, True)):
@@ -83,7 +93,30 @@ def load_experiment(path: Path) -> tuple[Experiment, dict[str, Recipe]]:
                 f"{path}: data set {name!r}: give `train` and `test`, or else `logs` with a `split`. "
                 "Each may be a list file instead: `train_list`, `test_list`, `logs_list`."
             )
-    return experiment, {name: _recipe(experiment, name, path) for name in experiment.variants}
+    recipes = {name: _recipe(experiment, name, path) for name in experiment.variants}
+    return _by_folder(experiment, path, root) if root else experiment, recipes
+
+
+def _by_folder(experiment: Experiment, path: Path, root: Path) -> Experiment:
+    sets: dict[str, dict[str, Data]] = {name: {name: data} for name, data in experiment.data.items()}
+    for name, data in experiment.data.items():
+        if data.per_folder:
+            found = [each for logs in files.listed(data.logs) for each in sorted((root / logs).glob("[!._]*/"))]
+            if not found:
+                raise CostModelError(
+                    f"{path}: data set {name!r}: there are no folders in {data.logs!r}. Its paths start at {root}; "
+                    "--data changes that."
+                )
+            sets[name] = {
+                each.name: replace(data, logs=os.path.relpath(each, root), per_folder=False) for each in found
+            }
+    variants = {
+        name: replace(each, data=each.data and tuple(part for whole in each.data for part in sets[whole]))
+        for name, each in experiment.variants.items()
+    }
+    return replace(
+        experiment, data={name: data for own in sets.values() for name, data in own.items()}, variants=variants
+    )
 
 
 def _recipe(experiment: Experiment, name: str, path: Path, waiting: tuple[str, ...] = ()) -> Recipe:
@@ -113,7 +146,7 @@ def _recipe(experiment: Experiment, name: str, path: Path, waiting: tuple[str, .
     if variant.features or variant.network:
         raise CostModelError(f"{where}: fine-tuning keeps the first model's `features` and `network`. Remove them.")
     first = _recipe(experiment, start.variant, path, (*waiting, name))
-    return msgspec.structs.replace(recipe, features=first.features, network=first.network)
+    return replace(recipe, features=first.features, network=first.network)
 
 
 def beside(name: str, folder: Path, kind: str) -> str | Path:

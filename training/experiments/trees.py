@@ -6,9 +6,8 @@ import msgspec
 import numpy as np
 
 from costmodel.config import Config
-from costmodel.datasets.batches import comparable
 from costmodel.datasets.dataset import Dataset
-from costmodel.errors import CostModelError, require
+from costmodel.errors import require
 
 
 class Trees(Config, frozen=True, kw_only=True):
@@ -23,9 +22,7 @@ class Trees(Config, frozen=True, kw_only=True):
 
 def tree_scores(train: Dataset, test: Dataset, settings: Trees, seed: int) -> np.ndarray:
     """Scores of `test`, after minimising `y * (sum over stores - y)^2`, where y is throughput over its task's best."""
-    xgboost, groups, times = require("xgboost", "xgboost"), comparable(train), train.records["time"]
-    if not groups:
-        raise CostModelError("Nothing to learn from: no task has two different times. Give more logs.")
+    xgboost, groups, times = require("xgboost", "xgboost"), train.learnable(), train.records["time"]
     wanted = np.concatenate([times[own].min() / times[own] for own in groups])
     rows, owner = _stores(train.select(np.concatenate(groups)))
 

@@ -22,13 +22,21 @@ Tasks = Annotated[list[Path] | None, typer.Option("--tasks", help="A task pickle
 Workloads = Annotated[
     list[Path] | None, typer.Option("--workloads", metavar="FILE.py", help="A Python file that registers workloads.")
 ]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--plugins", metavar="FILE.py", help="A Python file with your feature sets, networks, losses or optimisers."
+    ),
+]
 Lists = Annotated[list[Path] | None, typer.Option("--list", metavar="FILE", help="A file of log paths, one a line.")]
 Machine = Annotated[
     str | None, typer.Option("--hardware", metavar="NAME|FILE", help="The machine: a shipped name, host or a file.")
 ]
 Sets = Annotated[
     list[str] | None,
-    typer.Option("--set", help="ansor (the default), loop_block or analytic; repeat it, or join them with commas."),
+    typer.Option(
+        "--set", help="ansor (the default), loop_block, analytic or yours; repeat it, or join them with commas."
+    ),
 ]
 Buffers = Annotated[int | None, typer.Option(min=1, max=64, help="Buffer slots of the ansor set; by default 5.")]
 CacheLine = Annotated[int | None, typer.Option(min=1, help="Cache-line bytes of the ansor set; by default the log's.")]
@@ -61,6 +69,7 @@ def operator(name: str, pairs: list[str] | None) -> Any:
 def _reading(
     tasks: Tasks = None,
     workloads: Workloads = None,
+    plugins: Plugins = None,
     lists: Lists = None,
     hardware: Machine = None,
     same_machine: SameMachine = False,

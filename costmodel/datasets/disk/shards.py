@@ -53,8 +53,8 @@ class Shard(msgspec.Struct, frozen=True):
     def paths(self, folder: Path) -> tuple[Path, Path]:
         return folder / f"{self.name}.rows.npy", folder / f"{self.name}.records.npy"
 
-    def read(self, folder: Path, log: str, stored: Features, wanted: Features) -> Dataset:
-        """Its records are read now, and its rows only as they are asked for. `wanted` must be among the `stored`."""
+    def read(self, folder: Path, log: str, stored: Features) -> Dataset:
+        """Its records are read now, and its rows only as they are asked for."""
         rows, path = self.paths(folder)
         try:
             records = np.array(_mapped(path, _RECORD, (self.records,)), RECORD)
@@ -63,16 +63,10 @@ class Shard(msgspec.Struct, frozen=True):
             if not (inside & (task >= 0) & (task < len(self.tasks))).all():
                 raise ValueError("a record points outside it")
             path, shape = rows, (self.rows, len(stored.names))
-            lazy = _Rows(rows, _mapped(rows, _ROW, shape), _columns(stored, wanted))
+            lazy = _Rows(rows, _mapped(rows, _ROW, shape))
         except (OSError, ValueError) as error:
             raise damaged(path, error) from error
-        return Dataset(wanted, lazy, records, [log], [TaskId(*task, "") for task in self.tasks], self.hardware)
-
-
-@lru_cache(maxsize=16)
-def _columns(stored: Features, wanted: Features) -> np.ndarray | None:
-    place = {name: n for n, name in enumerate(stored.names)}
-    return None if stored.names == wanted.names else np.array([place[name] for name in wanted.names])
+        return Dataset(stored, lazy, records, [log], [TaskId(*task, "") for task in self.tasks], self.hardware)
 
 
 def _mapped(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> np.memmap:
@@ -89,16 +83,14 @@ _kept = lru_cache(maxsize=_MAPPED)(np.memmap)
 
 
 class _Rows:
-    def __init__(self, path: Path, mapped: np.memmap, columns: np.ndarray | None) -> None:
-        self._array, self._columns = (str(path), _ROW, "r", mapped.offset, mapped.shape), columns
-        self.shape = mapped.shape if columns is None else (len(mapped), len(columns))
+    def __init__(self, path: Path, mapped: np.memmap) -> None:
+        self._array, self.shape = (str(path), _ROW, "r", mapped.offset, mapped.shape), mapped.shape
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         try:
-            found = np.asarray(_kept(*self._array))[rows]
+            return np.asarray(_kept(*self._array))[rows]
         except (OSError, ValueError) as error:
             raise damaged(Path(self._array[0]), "it went while it was in use") from error
-        return found if self._columns is None else found.take(self._columns, axis=1)

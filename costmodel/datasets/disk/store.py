@@ -117,18 +117,15 @@ class DatasetFolder:
     def parts(self, entry: Entry, features: Features) -> list[Dataset]:
         """A log's shards, with the columns of `features`."""
         stored = entry.features
-        options = "ansor" not in features.sets or stored == msgspec.structs.replace(features, sets=stored.sets)
-        if not options or not features.versions.items() <= entry.feature_versions.items():
+        if not (stored.holds(features) and features.versions.items() <= entry.feature_versions.items()):
             sets = ",".join(dict.fromkeys([*stored.sets, *features.sets]))
-            difference = (
-                "with other options or in another version" if set(features.sets) <= set(stored.sets) else "instead"
-            )
+            difference = "with other options or other code" if set(features.sets) <= set(stored.sets) else "instead"
             raise CostModelError(
                 f"{self.folder}: this needs the features {' + '.join(features.sets)}, and the data set has "
                 f"{' + '.join(stored.sets)} {difference}. Run `costmodel dataset` on it again with --set {sets}."
             )
         path = self.located(entry)
-        return [shard.read(self.shards, path, stored, features) for shard in entry.shards]
+        return [shard.read(self.shards, path, stored).narrowed(features) for shard in entry.shards]
 
     def stream(self, features: Features, same_machine: bool = False) -> Iterator[Dataset]:
         """Every shard, in order."""

@@ -8,6 +8,7 @@ import numpy as np
 from costmodel.datasets.dataset import RECORD, Dataset, TaskId, merged
 from costmodel.datasets.logs.lowering import Lowered, Needs, Piece, Problem, lower_piece
 from costmodel.datasets.logs.pieces import Chunk
+from costmodel.errors import CostModelError
 from costmodel.features import extract
 from costmodel.features.core.batching import machine_of
 from costmodel.features.core.families import FROM_LOGS, Buckets
@@ -81,6 +82,13 @@ class Featurizer:
             features, mask, valid = extract.rows_of_families(self.features, self._buckets, machine, tables, given)
             ran = np.isfinite(records["time"][positions])  # what ran is valid, whatever the rules say
             mask = mask & (valid | ran)[:, None]
+            if self.features.own and len(bad := np.argwhere(~np.isfinite(features) & mask[..., None])):
+                name, _, column = self.features.names[bad[0, 2]].partition(".")
+                raise CostModelError(
+                    f"{part.path}:{records['line'][positions[bad[0, 0]]]}: the feature set {name!r} gives "
+                    f"{features[tuple(bad[0])]} in its column {column!r}. It must give finite numbers, and no NaN: "
+                    "guard its logarithms, roots and divisions."
+                )
             stores = mask.sum(1)
             records["stores"][positions], records["start"][positions] = stores, start + np.cumsum(stores) - stores
             rows.append(features[mask])

@@ -1,24 +1,16 @@
 """From the paths that a user names to the files that they stand for."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from costmodel import files
 from costmodel.errors import CostModelError
-from costmodel.files import PathLike
+from costmodel.files import PathLike, Paths, listed
 from costmodel.formats.work_folder import RECORDS, WORKLOADS, file_of, plain_name
 
-Paths = PathLike | Iterable[PathLike] | None
 _LOG_SUFFIXES = (".json", ".log", ".jsonl")
-
-
-def listed(items: Any) -> list[Any]:
-    """None, one thing or several, as a list."""
-    if items is None:
-        return []
-    return list(items) if isinstance(items, Iterable) and not isinstance(items, str | os.PathLike) else [items]
 
 
 def find_logs(logs: Paths, lists: Paths = None) -> list[str]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from costmodel.datasets.batches import comparable
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.logs.featurizing import Featurized
 from costmodel.datasets.logs.lowering import Problem
@@ -89,5 +88,5 @@ def report_training_data(data: "Dataset") -> None:
             "nothing to learn from. Give logs that hold measured times."
         )
     report_unusable(data)
-    if idle := len(data.tasks) - len(comparable(data)):
-        log.info(f"{idle} of {len(data.tasks)} tasks have no two different times, and add no pairs.")
+    if idle := (count := len(data.present)) - len(data.comparable()):
+        log.info(f"{idle} of {count} tasks have no two different times, and add no pairs.")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from costmodel.datasets.logs.paths import Paths, is_work_folder, listed
+from costmodel.datasets.logs.paths import is_work_folder
 from costmodel.errors import CostModelError
 from costmodel.errors import log as logger
-from costmodel.files import PathLike
+from costmodel.files import PathLike, Paths, listed
 from costmodel.formats.catalog import Catalog
 from costmodel.formats.log import Record, lines_of, parse_record, read_log
 from costmodel.formats.work_folder import RECORDS, file_of

@@ -11,7 +11,6 @@ from tvm.s_tir.meta_schedule import MeasureCandidate, TuneContext
 from tvm.s_tir.meta_schedule.cost_model import PyCostModel
 from tvm.s_tir.meta_schedule.runner import RunnerResult
 
-from costmodel.datasets.batches import comparable
 from costmodel.datasets.dataset import Dataset, TaskId
 from costmodel.errors import CostModelError
 from costmodel.features.sets import FROM_TVM
@@ -20,7 +19,7 @@ from costmodel.formats.work_folder import seconds
 from costmodel.model.design import Architecture
 from costmodel.model.model import Model, load_model
 from costmodel.model.provenance import kind_of
-from costmodel.training.loop import fit
+from costmodel.training.loop import trained
 from costmodel.training.metrics import member_scores
 from costmodel.training.recipe import Recipe, Training
 from costmodel.tvm.meta_schedule.stores import store_rows
@@ -77,8 +76,8 @@ class _Learner(PyCostModel):
         """The model with all that it has learned so far; None while there is nothing to learn from."""
         if self._stale:
             data, self._stale = self._measured(), False
-            if comparable(data):  # always from the start, so that early batches do not count many times over
-                self._model = fit(data, ONLINE, self.seed, self._start)
+            if data.comparable():  # always from the start, so that early batches do not count many times over
+                self._model = trained(data, ONLINE, self.seed, self._start)
                 for task in self._tasks.values():
                     task.restart()
         return self._model
