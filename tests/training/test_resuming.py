@@ -14,7 +14,7 @@ import costmodel
 from costmodel import CostModelError, files
 from costmodel.training import checkpoints, loop
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 EARLIER = (DATA / "model-v1.safetensors").read_bytes()
 
 

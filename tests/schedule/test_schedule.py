@@ -17,7 +17,7 @@ from costmodel.lowering.lower import nest_of
 from costmodel.lowering.tabulation.tabulate import family_tables
 from costmodel.schedule.family import Family
 
-GOLDEN = Path(__file__).parent / "data" / "golden"
+GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 
 
 def schedules_of(path, cases):

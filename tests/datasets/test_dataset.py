@@ -18,7 +18,7 @@ from costmodel.datasets.disk import shards
 from costmodel.datasets.logs import lowering as batches
 from costmodel.datasets.logs import pieces
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 SET = "loop_block"
 
 

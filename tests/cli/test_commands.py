@@ -12,7 +12,7 @@ import pytest
 import costmodel as cm
 from costmodel import CostModelError
 
-WORKLOADS = Path(__file__).parent / "data" / "workloads.py"
+WORKLOADS = Path(__file__).parents[1] / "data" / "workloads.py"
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +165,7 @@ def test_the_public_logs_are_ranked_with_workloads_in_our_language(shared, model
 def test_the_built_wheel_holds_one_package_and_its_demo_beats_chance(tmp_path):
     import zipfile
 
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
         cwd=root,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-STORED = Path(__file__).parent / "data" / "model-v1.safetensors"
+STORED = Path(__file__).parents[1] / "data" / "model-v1.safetensors"
 WATCHED = """
 import atexit, sys
 from costmodel.cli import main

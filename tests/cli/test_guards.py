@@ -23,7 +23,7 @@ from costmodel.cli import app
 from costmodel.cluster import Cluster
 from costmodel.training.recipe import load_recipe
 
-STORED = Path(__file__).parent / "data" / "model-v1.safetensors"
+STORED = Path(__file__).parents[1] / "data" / "model-v1.safetensors"
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from costmodel.model import file
 from costmodel.model.analytic import CYCLES
 from costmodel.model.model import differentiable
 
-STORED = Path(__file__).parent / "data" / "model-v1.safetensors"
+STORED = Path(__file__).parents[1] / "data" / "model-v1.safetensors"
 
 
 @pytest.fixture(scope="module")

@@ -37,7 +37,7 @@ def rows_of(*schedules, hardware=None):
 
 
 def test_column_names_equal_tvms():
-    assert cm.feature_names() == json.loads((Path(__file__).parent / "data" / "tvm-feature-names.json").read_text())
+    assert cm.feature_names() == json.loads((Path(__file__).parents[1] / "data" / "tvm-feature-names.json").read_text())
     assert len(cm.feature_names(buffers=2)) == 164 - 3 * 18
 
 
