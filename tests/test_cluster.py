@@ -71,6 +71,19 @@ def fatal(n):
         np.testing.assert_array_equal(ours[name], theirs[name], name)
 
 
+def test_a_researchers_parts_reach_the_workers(cluster, measured, tmp_path):
+    parts = Path(__file__).parent / "data" / "parts"
+    (config := tmp_path / "trial.toml").write_text(
+        'seeds = [0]\n[data.cpu]\nlogs = "epyc-zen3"\ntasks = "tasks.pkl"\ntest_share = 0.5\n'
+        f"[variants]\nmine = {{ recipe = '{parts}.toml' }}\n"
+    )
+    there, here = (
+        costmodel.experiment(config, tmp_path / name, data=measured, plugins=f"{parts}.py", ray=ray)["runs"][0]
+        for name, ray in (("there", cluster.address), ("here", None))
+    )
+    assert there["pairwise"] == pytest.approx(here["pairwise"], abs=1e-3)
+
+
 def test_an_experiment_gives_what_it_gives_here(cluster, measured, small_recipe, tmp_path):
     (tmp_path / "trial.toml").write_text(f"""
 seeds = [0, 1]
