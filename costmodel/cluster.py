@@ -21,8 +21,10 @@ class WorkerLostError(CostModelError):
 
 
 class Cluster:
-    """`address` is the head's `HOST:PORT`, or "auto". A connection that the program has made already is used as it
-    is."""
+    """A connection to a Ray cluster.
+
+    `address` is the head's `HOST:PORT`, or "auto". A connection that the program has made already is used as it is.
+    """
 
     def __init__(self, address: str) -> None:
         self._ray = ray = require("ray", "ray")
@@ -43,7 +45,7 @@ class Cluster:
 
     @property
     def size(self) -> int:
-        """Its processors."""
+        """The number of the cluster's processors."""
         return max(int(self._ray.cluster_resources().get("CPU", 0)), 1)
 
     def caller(self, function: Callable[..., R], gpu: bool = False) -> Callable[..., Pending[R]]:

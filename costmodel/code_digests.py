@@ -13,7 +13,7 @@ _DEEPEST = 12
 
 
 def code_digest(part: Any, *settings: Any) -> str:
-    """It starts with the version of Python, since it is of bytecode."""
+    """A digest of a part's bytecode and of the values that it uses. It starts with the version of Python."""
     home = getattr(part.func if isinstance(part, partial) else part, "__module__", None)
     return f"{_PYTHON}-{hashlib.sha256(repr(_meaning([part, settings], home, ())).encode()).hexdigest()[:12]}"
 

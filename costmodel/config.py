@@ -98,7 +98,7 @@ def convert(kind: type[C], table: dict[str, Any], source: str, text: str = "") -
 
 
 def _where(source: str, text: str, key: str, table: str) -> str:
-    """With the first line that sets the key, from its table's heading on."""
+    """The file's name, with the first line that sets the key from its table's heading on."""
     heading = re.search(rf"^[ \t]*\[+{re.escape(_bare(table).partition('.')[0])}\b", text, re.MULTILINE)
     pattern = re.compile(rf"^[ \t\[]*(\w+\.)*{re.escape(key)}\b", re.MULTILINE)
     found = key and (pattern.search(text, heading.end() if heading and table else 0) or pattern.search(text))

@@ -21,7 +21,7 @@ class CostModelError(Exception):
 
 
 def printable(text: str) -> str:
-    """`text` with control characters, other than newline and tab, and bytes that are not UTF-8 spelled out."""
+    """Escape control characters, other than newline and tab, and bytes that are not UTF-8."""
     return _UNPRINTABLE.sub(lambda c: ascii(c[0])[1:-1], text)
 
 

@@ -34,7 +34,7 @@ _ARCHIVES: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
 
 
 def listed(items: Any) -> list[Any]:
-    """None, one thing or several, as a list."""
+    """Make a list of None, of one thing or of several."""
     if items is None:
         return []
     return list(items) if isinstance(items, Iterable) and not isinstance(items, str | os.PathLike) else [items]
@@ -153,7 +153,7 @@ def write(path: PathLike, content: str | bytes) -> None:
 
 @contextmanager
 def resumable(path: PathLike) -> Iterator[None]:
-    """Around writing that a rerun takes up again: a failure becomes a message that says so."""
+    """Turn a failed write into a message which says that a rerun will take the work up again."""
     try:
         yield
     except OSError as error:

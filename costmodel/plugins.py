@@ -68,7 +68,7 @@ def find(kind: str, label: str, others: Iterable[Any] = ()) -> Any | None:
 
 
 def part(kind: str, label: str, others: Iterable[Any] = ()) -> Any:
-    """`find`, or a message that names what is missing."""
+    """Find a part, or raise an error that names it."""
     if (found := find(kind, label, others)) is None:
         raise CostModelError(
             f"Nothing defines the {kind} {name_in(label)!r}. Give the Python file that does with --plugins, or in "
@@ -84,7 +84,7 @@ def warn_if_edited(where: PathLike, kind: str, stored: str, now: str) -> None:
 
 @contextmanager
 def blamed(kind: str, label: str) -> Iterator[None]:
-    """Around a call of a part: an exception becomes a message with the part's name and the line of its code."""
+    """Turn an exception in a part into a message with the part's name and the line of its code."""
     try:
         yield
     except CostModelError:

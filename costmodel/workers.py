@@ -47,12 +47,12 @@ class LocalPool:
 
 
 def may_start_processes() -> bool:
-    """Not in a worker of `multiprocessing.Pool`, which is a daemon."""
+    """Whether this process may start others. A worker of `multiprocessing.Pool` is a daemon, and may not."""
     return not multiprocessing.current_process().daemon
 
 
 def share_gpu() -> None:
-    """JAX takes most of a GPU's memory when it starts, unless told not to. Kernels and other workers need some."""
+    """Keep JAX from taking most of a GPU's memory when it starts, since kernels and other workers need some."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 

@@ -40,7 +40,7 @@ def names(buffers: int = 5) -> list[str]:
 
 
 def extract(nests: Nests, buffers: int = 5, cache_line: int | None = None) -> Float[Array, "column S N"]:
-    """`buffers` is the number of buffer slots; `cache_line`, in bytes, replaces the target's."""
+    """Compute TVM's columns. `buffers` is the number of buffer slots; `cache_line`, in bytes, replaces the target's."""
     seen = nests.level < nests.tables.visible_loops
     extent, exists = jnp.where(seen, nests.extent, 1.0), jnp.where(seen, nests.exists, 0.0)
     view = ansor_buffers.View(nests, extent, exists)
@@ -74,7 +74,10 @@ def extract(nests: Nests, buffers: int = 5, cache_line: int | None = None) -> Fl
 
 
 def _annotations(nests: Nests, extent: Array, exists: Array) -> Float[Array, "33 S N"]:
-    """TVM never works out a position: a store under an annotated loop is "mixed", and any other "none"."""
+    """The columns for vectorised, unrolled and parallel loops.
+
+    TVM never works out a position: a store under an annotated loop is "mixed", and any other "none".
+    """
     marked = jnp.stack([nests.is_kind(kind) for kind in _ANNOTATIONS.values()], 1) * exists[:, None]
     both = jnp.stack([1 - marked, jnp.where(marked > 0, extent[:, None], 1.0)], 1)
     (absent, product), inside = multiplied(both)

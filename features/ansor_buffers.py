@@ -106,7 +106,10 @@ class _Partners(NamedTuple):
 
 
 def _of_partner(levels: Array, store: Array) -> Array:
-    """From `[L, S, other, N]` to `[L, P, S, B, N]`. Selects are quicker than a gather, but slow to compile if many."""
+    """Look up each partner's store, from `[L, S, other, N]` to `[L, P, S, B, N]`.
+
+    Selects are quicker than a gather, but slow to compile if many.
+    """
     count = levels.shape[2]
     if count <= _FEW_STORES:
         return sum(jnp.where(store == other, levels[:, None, :, other, None], 0) for other in range(count))  # type: ignore[return-value]
@@ -129,7 +132,7 @@ def _run(nests: Nests) -> Float[Array, "S B N"]:
 
 
 def _gathered(view: View) -> tuple[Float[Array, "L S N"], Float[Array, "L S 1"]]:
-    """Under each loop, over all the stores so far: the bytes touched, and the bytes of one element an access."""
+    """The bytes touched under each loop, over all the stores so far; and the bytes of one element an access."""
     nests, first = view.nests, view.element[:, 0]
     touched, one_each, stores = [], [], jnp.arange(len(first))[:, None]
     for level, by_loop, each in (

@@ -59,7 +59,7 @@ rows_from_host = quickly_compiled(_rows)
 def rows_of_families(
     features: Features, buckets: Buckets, machine: Machine, parts: Sequence[FamilyTables], given: Given
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`Rows` on the host, with each schedule's stores in the order of its program."""
+    """Extract some families' features to the host, with each schedule's stores in the order of its program."""
     values, mask, valid = over_families(
         partial(rows_from_host, features, machine), parts, buckets.holding(parts), given
     )
@@ -76,7 +76,7 @@ def rows_of_families(
 def machine_for(
     features: Features, sketches: Sketches, hardware: HardwareLike, fallback: Hardware | None = None
 ) -> Machine:
-    """`machine_of`, with whatever else these features need to know of a sketch."""
+    """The machine's numbers, with whatever else these features need to know of a sketch."""
     target = first(sketches).target
     machine = machine_of(hardware, target, fallback)
     for other in () if isinstance(sketches, Sketch) else {each.target for each in sketches} - {target}:
@@ -147,7 +147,7 @@ def _buckets(features: Features) -> Buckets:
 def of_schedules(
     features: Features, schedules: Sequence[Schedule], hardware: HardwareLike, fallback: Hardware | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`Rows` on the host, for schedules of any structures and tasks."""
+    """Extract the features of schedules of any structures and tasks, to the host."""
     function = partial(rows_of_families, features, _buckets(features))
     return by_target(function, features, families_of(schedules), by_sketch(schedules), hardware, fallback)
 

@@ -27,7 +27,7 @@ class OwnSet(Config, frozen=True):
         return plugins.name_in(self.label)
 
     def extract(self, nests: Nests, machine: Machine) -> Float[Array, "column S N"]:
-        """These columns, of a definition that may have gained others since."""
+        """Compute these columns, from a definition that may have gained others since."""
         definition: FeatureSet = plugins.part(KIND, self.label)
         with plugins.blamed(KIND, self.label):
             found = jnp.asarray(definition.function(nests, machine), jnp.float32)

@@ -83,7 +83,7 @@ class Features(plugins.WithParts, frozen=True, kw_only=True):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """As the functions that featurise take them."""
+        """These settings as keyword arguments of the functions that featurise."""
         sets = [plugins.part(KIND, self.own_sets[name].label) if name in self.own_sets else name for name in self.sets]
         return {"sets": sets, "buffers": self.buffers, "cache_line": self.cache_line}
 
@@ -128,7 +128,10 @@ def _defined(name: str) -> OwnSet:
 
 
 class Extractor(NamedTuple):
-    """`version` goes up when a column changes its meaning; stored models and data sets record it."""
+    """How one feature set is computed.
+
+    `version` goes up when a column changes its meaning; stored models and data sets record it.
+    """
 
     version: int
     names: Callable[[Features], Sequence[str]]

@@ -37,7 +37,7 @@ def of_sketch(structure: Structure, _: Hardware) -> Partial:
 
 
 def _numbers(field: object) -> tuple[int | None, ...]:
-    """None stands for a knob."""
+    """The numbers in one field of a step, with None for a knob."""
     if isinstance(field, str):
         return (None if field == AUTO_UNROLL else SCOPES.index(field) if field in SCOPES else unroll_depth(field) or 0,)
     return field if isinstance(field, tuple) else (field,)  # type: ignore[return-value]

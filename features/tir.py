@@ -63,7 +63,10 @@ class BufferStore(NamedTuple):
 
 
 def describe(stores: Sequence[BufferStore], cores: int) -> np.ndarray:
-    """`[store, column]` for one candidate. Amounts are base-2 logarithms, mostly of ratios, to carry across shapes."""
+    """One candidate's features, as `[store, column]`.
+
+    Amounts are base-2 logarithms, mostly of ratios, to carry across shapes.
+    """
     busiest = max(store.iterations for store in stores)
     return np.array([_Nest(store).row(busiest, cores) for store in stores], np.float32)
 

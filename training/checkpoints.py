@@ -29,7 +29,10 @@ Arrays = dict[str, Any]
 
 
 class TrainingState(msgspec.Struct):
-    """`step` steps of the last member in `curves` are done. `losses` are those since its last check."""
+    """How far a training run has got.
+
+    `step` steps of the last member in `curves` are done. `losses` are those since its last check.
+    """
 
     version: int = VERSION
     step: int = 0
@@ -40,8 +43,11 @@ class TrainingState(msgspec.Struct):
 
 
 def run_digest(data: Dataset, recipe: Recipe, tasks: int, seed: int, init: Model | None) -> str:
-    """Of all that decides a run's result. It does not depend on where the logs lie, on the last digits of a feature,
-    or on settings that a later release adds with a default."""
+    """A digest of all that decides a run's result.
+
+    It does not depend on where the logs lie, on the last digits of a feature, or on settings that a later release adds
+    with a default.
+    """
     digest, usual = hashlib.sha256(), msgspec.to_builtins(Recipe())
     for start in range(0, len(data), 1 << 16):
         for name in ("stores", "task", "time"):
@@ -60,7 +66,10 @@ def run_digest(data: Dataset, recipe: Recipe, tasks: int, seed: int, init: Model
 
 
 def optimizer_state(arrays: Arrays, fresh: optax.OptState) -> optax.OptState:
-    """From a checkpoint's leaves, if there are any. Version 1 held Adam's state by name."""
+    """The optimiser's state, restored from a checkpoint's leaves if there are any.
+
+    Version 1 held Adam's state by name.
+    """
     if adam := arrays.pop("adam", None):
         moments = {
             kind: {name: adam[f"{kind}.{name}"] for name in optax.tree_utils.tree_get(fresh, kind)}
@@ -122,7 +131,7 @@ class Checkpoints:
         self._saved = time.monotonic()
 
     def discard(self) -> None:
-        """Once the run's model is safe."""
+        """Delete the run's checkpoint, once its model is safe."""
         if self._run != self.folder:
             shutil.rmtree(self._run, ignore_errors=True)
 

@@ -58,7 +58,7 @@ class Devices:
         return share if self.count == 1 else self._placed(share, PartitionSpec("tasks"))
 
     def copy(self, arrays: T) -> T:
-        """On every device. Each process must give the same."""
+        """Put arrays on every device. Each process must give the same."""
         return jax.device_put(arrays) if self.count == 1 else self._placed(arrays, PartitionSpec())
 
     def leaders(self, value: bytes) -> bytes:
@@ -81,7 +81,7 @@ class Devices:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Around work that the loss of another process breaks."""
+        """Turn the loss of another process into a message."""
         try:
             yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -187,7 +187,10 @@ class _Run:
 
 
 def _statistics(data: Dataset, groups: list[np.ndarray]) -> dict[str, Any]:
-    """From at most 20,000 evenly spaced records. A column that hardly varies is not blown up."""
+    """Each column's mean and scale, from at most 20,000 evenly spaced records.
+
+    A column that hardly varies is not blown up.
+    """
     which = np.concatenate(groups)
     rows, mask = data.padded(which[:: max(len(which) // 10_000, 1)])
     real = rows[mask].astype(np.float64)

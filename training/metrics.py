@@ -16,7 +16,7 @@ _BATCH = 8192
 
 
 def member_scores(model: Model, data: Dataset) -> np.ndarray:
-    """`[record, member]`; NaN for an invalid record."""
+    """Each member's score of each record, as `[record, member]`; NaN for an invalid record."""
     model.require(data.features)
     data, parts = data.narrowed(model.features), [np.zeros((0, model.design.network.members), np.float32)]
     for start in range(0, len(data), _BATCH):
@@ -95,8 +95,9 @@ def summarise(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
 
 
 def network_score(tasks: Sequence[tuple[float, np.ndarray, np.ndarray]], k: int) -> float:
-    """From each task's weight, scores and times: the weighted sum of best times, over that of the best times among
-    the top k.
+    """A network's top-k score: the weighted sum of its tasks' best times, over that of the best times among the top k.
+
+    Each task gives its weight, scores and times.
     """
     best = sum(weight * times.min() for weight, _, times in tasks)
     return float(best / sum(weight * picks(scores, times)[:k].min() for weight, scores, times in tasks))

@@ -45,7 +45,7 @@ def explain_log(
     tasks: Any = None,
     workloads: Paths = None,
 ) -> dict[str, Any]:
-    """`explain` for one or two lines of a log, or else for its fastest record, with their measured times."""
+    """Explain one or two lines of a log, or else its fastest record, with their measured times."""
     chosen = chosen_records(path, lines, Catalog(listed(tasks), listed(workloads)))
     target = chosen[0][1].sketch.target
     hardware = Origin.of(path, hardware).machine(target)

@@ -35,6 +35,6 @@ def featurize(
 
 
 def write_features(logs: Logs, output: PathLike, sets: Any, options: Any, **reading: Any) -> dict[str, np.ndarray]:
-    """`featurize` in bounded memory. Returns every array but `features`."""
+    """Write a features file in bounded memory, and return every array but `features`."""
     files.check_output(output, "features")
     return stream_to_npz(Sources(logs, read_work_folder, **reading).stream(features_named(sets, **options)), output)

@@ -25,7 +25,7 @@ def rank(model: PathLike | Model, logs: Logs = None, **reading: Unpack[Reading])
 
 
 def ranked(model: PathLike | Model, logs: Logs = None, **reading: Unpack[Reading]) -> Iterator[dict[str, Any]]:
-    """`rank`'s rows, a few at a time."""
+    """Yield the rows that `rank` returns, without holding them all."""
     sources, loaded = Sources(logs, read_work_folder, **reading), load_model(model)
     return evaluation.ranking(*evaluation.scored(loaded, sources.stream(loaded.features)))
 

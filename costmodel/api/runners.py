@@ -15,7 +15,7 @@ from costmodel.schedule.sketch import Schedule
 
 
 def opened(runner: Runner | str, hardware: Hardware, inputs: Inputs | None) -> AbstractContextManager[Runner]:
-    """`runner_for`. One that is made here is closed afterwards, with its processes and its temporary folder."""
+    """Open a runner. One that is made here is closed afterwards, with its processes and its temporary folder."""
     made: Any = runner_for(runner, hardware, inputs)
     return closing(made) if isinstance(runner, str) else nullcontext(made)
 

@@ -76,7 +76,9 @@ def _interrupt(number: int, _: object) -> None:
 
 
 def main() -> None:
-    """After Ctrl-C or a request to end, the command unwinds, and then the process ends at once.
+    """Run the command line.
+
+    After Ctrl-C or a request to end, the command unwinds, and then the process ends at once.
 
     Python's own shutdown would crash under a thread on which XLA still compiles, or wait for one that never started.
     """

@@ -68,7 +68,10 @@ def _times(each: dict[str, Any], hardware: str) -> None:
 
 
 def _advice(advice: list[dict[str, Any]], timed: bool) -> None:
-    """With an analytic part a score is minus the log of a time, so a gain can be shown as a change in time."""
+    """Print the moves to try.
+
+    With an analytic part a score is minus the log of a time, so a gain can be shown as a change in time.
+    """
     if not advice:
         say("No move of one knob to its next valid value is predicted to help.\n")
         return

@@ -95,7 +95,9 @@ class Printer:
         return f"({args[0]} != 0)" if node.dtype == "bool" else f"({self.prelude.type(node.dtype)}){args[0]}"
 
     def _whole(self, root: Expr, lane: Variable) -> str:
-        """`value`, with a variable for each large subexpression that is always computed and used more than once."""
+        """Print an expression, with a variable for each large subexpression that is always computed and used more than
+        once.
+        """
         uses, lines = Counter(id(arg) for node in walk(root) for arg in node.args), list[str]()
         certain, held = {id(node) for node in unconditional(root)}, dict[int, Expr]()
         for node in walk(root):

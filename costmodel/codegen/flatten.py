@@ -30,7 +30,9 @@ _WORTH_THREADS = 1 << 14
 
 
 class FlatProgram:
-    """`stages` in order, over the `buffers` of all tensors, the `packed` weights and some constant `tables`."""
+    """A schedule's stages in order, with the `buffers` of all tensors, the `packed` weights and some constant
+    `tables`.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
         graph, nest = schedule.sketch.graph, nest_of(schedule)

@@ -41,7 +41,7 @@ class Variable:
 
 
 class Quotient(NamedTuple):
-    """`base // by`, or with `modulo` set, `base % by`."""
+    """A term of an index: `base // by`, or with `modulo` set, `base % by`."""
 
     base: Linear
     by: int
@@ -68,7 +68,7 @@ Term = Variable | Quotient
 
 
 class Linear:
-    """`constant + sum(coefficient * term)`. Immutable; `str` gives C."""
+    """An index as a linear form, `constant + sum(coefficient * term)`. It is immutable, and `str` gives C."""
 
     def __init__(self, terms: Mapping[Term, int] | None = None, constant: int = 0) -> None:
         self.terms = {term: c for term, c in (terms or {}).items() if c}
@@ -128,7 +128,7 @@ class Linear:
         return whole + Linear({Quotient(rest, by, False): 1}), Linear({Quotient(rest, by, True): 1})
 
     def recombined(self) -> Linear:
-        """With `x // n * n + x % n` turned back into `x`."""
+        """The same index, with `x // n * n + x % n` turned back into `x`."""
         for term, c in self.terms.items():
             if isinstance(term, Quotient) and term.modulo:
                 partner = term._replace(modulo=False)
@@ -149,7 +149,7 @@ class Linear:
 
     @property
     def operand(self) -> str:
-        """As C that any operator can take."""
+        """The index as C, in parentheses where an operator would need them."""
         text = str(self)
         return text if text.isidentifier() or text.isdigit() else f"({text})"
 

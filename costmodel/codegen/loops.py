@@ -24,7 +24,7 @@ class Code:
         return Code([*self.lines, *other.lines], self.weight + other.weight)
 
     def under(self, *headers: str, weight: float | None = None) -> Code:
-        """In braces, after the last of the header lines."""
+        """This code in braces, after the last of the header lines."""
         lines = [*headers[:-1], f"{headers[-1]} {{".lstrip(), *("  " + line for line in self.lines), "}"]
         return Code(lines, self.weight if weight is None else weight)
 
@@ -68,7 +68,7 @@ def bounds(variable: Variable, scope: Scope, prelude: Prelude) -> tuple[str, str
 
 
 def guarded(scope: Scope, body: Callable[[Scope], Code]) -> Code:
-    """`body`, under a test of the limits whose variables are all known."""
+    """Wrap `body` in a test of the limits whose variables are all known."""
     ready = [limit for limit in scope.limits if limit.form.variables <= scope.known]
     code = body(Scope(scope.known, [limit for limit in scope.limits if limit not in ready]))
     return code.under(f"if ({' && '.join(below_zero(limit.form) for limit in ready)})") if ready else code

@@ -25,7 +25,10 @@ Point = tuple[Work, Variable]
 
 
 class Microkernel:
-    """If `fresh`, the tile's reductions are all that the stage has, so its accumulators start from the identity."""
+    """The C code of one register tile.
+
+    If `fresh`, the tile's reductions are all that the stage has, so its accumulators start from the identity.
+    """
 
     def __init__(self, tile: Tile, printer: Printer, fresh: bool) -> None:
         self.tile, self.printer, self.prelude, self.fresh = tile, printer, printer.prelude, fresh
@@ -211,7 +214,7 @@ def _vectors(count: int, width: int) -> list[tuple[int, int]]:
 
 
 def _values(form: Linear, limit: int) -> set[int]:
-    """At least those values of a form that lie strictly between 0 and `limit`."""
+    """A set that holds every value of a form strictly between 0 and `limit`."""
     sums, rest = {form.constant}, form - form.constant
     for term, c in sorted(form.terms.items(), key=lambda item: -abs(item[1])):
         rest -= Linear({term: c})

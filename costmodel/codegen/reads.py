@@ -186,7 +186,7 @@ class _Grid:
         self.points = {axis: _points(*ranges[axis], count, marks) for axis, count in counts.items()}
 
     def value(self, node: Expr) -> np.ndarray | None:
-        """None if it depends on unknown data. Axes have 64 bits, as in C."""
+        """Evaluate a node over the grid; None if it depends on unknown data. Axes have 64 bits, as in C."""
         if not self._arrays.have(node):
             return None
         own = set(walk(node))

@@ -57,7 +57,7 @@ class Function:
         return buffers + (code if code.lines[0].startswith(("for", "#", "if")) else code.under(""))
 
     def _steps(self, tile: Tile, steps: Sequence[Variable | Work], scope: Scope, fresh: bool) -> Code:
-        """`fresh` says that no reduction loop has begun."""
+        """The code of these loops around a tile. `fresh` says that no reduction loop has begun."""
         if not steps:
             return Microkernel(tile, self.printer, fresh).code(scope)
         first = steps[0]

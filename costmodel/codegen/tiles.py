@@ -24,7 +24,9 @@ _LARGE_EXPRESSION = 40
 
 @dataclass(frozen=True)
 class Tile:
-    """`work.steps` run outside. Within them the `reductions` loop over a statement for every point of `variables`.
+    """A register tile and the loops around it.
+
+    `work.steps` run outside. Within them the `reductions` loop over a statement for every point of `variables`.
 
     Vectors of `width` lanes lie along `lane`: one of the variables, or the last reduction.
     """

@@ -122,7 +122,10 @@ def varies(node: Expr, variable: Variable) -> bool:
 
 
 def specialised(root: Expr, values: Mapping[Variable, Linear], holding: Collection[Linear] = ()) -> Expr:
-    """With variables replaced, and the conditions that this settles folded. The forms in `holding` are negative."""
+    """Replace an expression's variables, and simplify the conditions that this settles.
+
+    The forms in `holding` are negative.
+    """
 
     def rule(node: Expr) -> Expr:
         if isinstance(node, Negative):
@@ -159,7 +162,7 @@ class Work:
         return forms(*self.targets, *self.values, self.where) + [limit.form for limit in self.limits]
 
     def specialised(self, values: Mapping[Variable, Linear], holding: Collection[Linear] = ()) -> Work:
-        """As the function of that name, on the innermost statement and the limits."""
+        """Specialise the innermost statement and the limits for these values."""
         return replace(
             self,
             targets=tuple(specialised(node, values) for node in self.targets),

@@ -45,7 +45,7 @@ class BatchSampler:
         self.gaps = np.array([max(np.median(np.abs(each[:, None] - each)), _LEAST_GAP) for each in logs], np.float32)
 
     def batch(self, step: int, share: slice = slice(None)) -> Batch:
-        """`share` picks some of the step's tasks."""
+        """The batch of one step. `share` picks some of the step's tasks."""
         random, (tasks, records) = np.random.default_rng((*self.seed, step)), self.shape
         chosen = random.choice(len(self.groups), tasks, replace=len(self.groups) < tasks)
         which, where = np.zeros(self.shape, int), np.zeros(self.shape, bool)

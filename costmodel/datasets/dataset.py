@@ -35,7 +35,7 @@ class TaskId(msgspec.Struct, frozen=True):
 
     @property
     def identity(self) -> tuple[str, str, str]:
-        """Equal for two spellings of one workload key."""
+        """A key that is equal for two spellings of one task."""
         return canonical(self.key), self.target, self.machine
 
 
@@ -73,7 +73,10 @@ class Dataset:
         lines: Sequence[int] | None = None,
         hardware: Hardware | None = None,
     ) -> "Dataset":
-        """From each record's `[store, column]` matrix, time and task. A time that is not positive counts as none."""
+        """Make a data set from each record's `[store, column]` matrix, time and task.
+
+        A time that is not positive counts as none.
+        """
         ids = {task: n for n, task in enumerate(dict.fromkeys(tasks))}
         records, seconds = np.zeros(len(matrices), RECORD), np.asarray(times, float)
         records["stores"] = [len(matrix) for matrix in matrices]
@@ -195,7 +198,7 @@ class Dataset:
         return max(int(self.records["stores"][own].max()) for own in groups)
 
     def comparable(self, groups: list[np.ndarray] | None = None) -> list[np.ndarray]:
-        """Those `groups` of records that have a pair to learn from; by default, of each task's usable records."""
+        """The groups of records that have a pair to learn from. By default a group is a task's usable records."""
         if groups is None:
             usable = self.usable
             groups = [own[usable[own]] for _, own in self.by_task()]
@@ -209,7 +212,7 @@ class Dataset:
         return groups
 
     def narrowed(self, features: Features) -> "Dataset":
-        """With only the columns of `features`, if it holds them; else as it is."""
+        """This data set with only the columns of `features`. If it lacks some, it is returned as it is."""
         if features == self.features or not self.features.holds(features):
             return self
         columns = [*map({name: n for n, name in enumerate(self.columns)}.__getitem__, features.names)]
@@ -217,7 +220,7 @@ class Dataset:
 
     @property
     def resident_bytes(self) -> int:
-        """Of the rows that are in memory."""
+        """The size of the rows that are in memory."""
         parts = self.rows.parts if isinstance(self.rows, Chained) else [self.rows]
         return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
 
@@ -226,7 +229,7 @@ class Dataset:
         return replace(self, records=self.records[which])
 
     def on(self, machine: str) -> "Dataset":
-        """With every task on this machine."""
+        """The same data set, with every task assigned to this machine."""
         return replace(self, tasks=[TaskId(task.key, task.target, machine) for task in self.tasks])
 
     @property

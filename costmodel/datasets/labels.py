@@ -12,7 +12,7 @@ from costmodel.graph.workloads.labels import task_label
 
 
 def labeller(tasks: Any) -> Callable[[str], str]:
-    """From a workload key to its label. The task files are read only if a key is a hash."""
+    """Make a function that gives a workload key's label. The task files are read only if a key is a hash."""
     catalog = cache(lambda: Catalog(listed(tasks)))
 
     @cache

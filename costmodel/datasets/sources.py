@@ -102,7 +102,7 @@ class Sources:
 
     @property
     def features(self) -> Features | None:
-        """Those that the first data set among the sources has."""
+        """The features of the first data set among the sources, if there is one."""
         stored = (DatasetFolder(Path(path).parent).description().features for path in filter(is_dataset, self.paths))
         return next(stored, None) if self.loaded is None else self.loaded.features
 

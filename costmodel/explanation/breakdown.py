@@ -36,7 +36,9 @@ def constants(model: Model) -> np.ndarray | None:
 
 
 def knows(model: Model, kind: str) -> bool:
-    """False if the model was evidently trained on another kind of machine only, or cannot read sketches."""
+    """Whether a model can score this kind of machine's sketches: it reads sketches, and was not trained on the other
+    kind only.
+    """
     if model.features.needs_tvm:
         return False
     if (moved := constants(model)) is not None and moved.any():
@@ -71,11 +73,11 @@ def breakdown(model: Model, schedule: Schedule, hardware: Hardware) -> dict[str,
         for name, ms in zip(CYCLES, times.sum(0).tolist())
         if ms > 0
     ]
-    memory, turns = (
+    memory, trips = (
         np.exp2(rows[:, model.features.names.index(f"analytic.{name}")].astype(np.float64)) - 1
         for name in (f"{hardware.kind}.memory", "turns")
     )
-    moved = (memory * turns / PER**2).sum() * hardware.memory_gb_per_s / hardware.clock_ghz  # from cycles
+    moved = (memory * trips / PER**2).sum() * hardware.memory_gb_per_s / hardware.clock_ghz  # from cycles
     return {
         "predicted_ms": float(times.sum()),
         "by_cause": by_cause(times.sum(0)),
@@ -89,12 +91,12 @@ def breakdown(model: Model, schedule: Schedule, hardware: Hardware) -> dict[str,
 
 
 def _seconds(design: Design, weights: dict[str, Any], rows: Any) -> Any:
-    """`[member, store, kind of work]`."""
+    """The predicted seconds, as `[member, store, kind of work]`."""
     return jax.vmap(lambda own: jax.vmap(design.member(own).seconds)(rows))(weights)
 
 
 def _store_names(schedule: Schedule) -> list[str]:
-    """In the order of the feature rows. A name that repeats is numbered."""
+    """The stores' names, in the order of the feature rows. A name that repeats is numbered."""
     blocks = dict.fromkeys(block for block, _ in lower(schedule.state, as_featurised=True).stores())
     names, seen = [], Counter[str]()
     for tensor in (tensor for block in blocks for tensor in block.stage.op.outputs):
@@ -121,7 +123,7 @@ def _roofline(schedule: Schedule, hardware: Hardware, moved: float, ms: float) -
 
 
 def differences(winner: dict[str, Any], loser: dict[str, Any]) -> dict[str, Any]:
-    """Of two breakdowns, the milliseconds that the winner saves, by cause and by kind of work, most first."""
+    """The milliseconds that the winner saves, by cause and by kind of work, most first."""
     saved: dict[tuple[str, str], float] = {}
     for sign, each in ((1, loser), (-1, winner)):
         for row in each["by_work"]:

@@ -51,7 +51,7 @@ class Catalog:
         return found.graph if isinstance(found, Task) else found
 
     def digest(self, key: str) -> str | None:
-        """Changes when the workload's definition does; None if nothing defines it."""
+        """A digest of a workload's definition; None if nothing defines it."""
         try:
             found = self._known.get(canonical(key)) or self.graph(key)
         except CostModelError:
@@ -82,7 +82,7 @@ class Definitions:
         return self.__dict__ | {"_catalog": None}
 
     def portable(self) -> "Definitions":
-        """For workers that do not see this machine's files."""
+        """A copy that holds the tasks themselves, for workers that do not see this machine's files."""
         other = copy.copy(self)
         other._tasks = [*tasks_of(self._tasks)]
         return other

@@ -29,7 +29,7 @@ def file_of(folder: PathLike, name: str) -> Path:
 
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Numbered, without the blank ones."""
+    """A file's numbered lines, without the blank ones."""
     try:
         with files.opened_text(path) as text:
             yield from ((number, line) for number, line in enumerate(text, 1) if line.strip())

@@ -36,7 +36,7 @@ class Analysis:
         return all(_axis_order(op, load) is not None for load in op.loads)
 
     def is_strictly_inlineable(self, op: Operation) -> bool:
-        """It reads nothing; or reads simply, with no transpose, no branch and no `exp`."""
+        """Whether an operation reads nothing; or reads simply, with no transpose, no branch and no `exp`."""
         if not op.loads:
             return bool(op.body)
         orders = [_axis_order(op, load) for load in op.loads]
@@ -45,7 +45,7 @@ class Analysis:
         )
 
     def needs_multi_level_tiling(self, op: Operation) -> bool:
-        """Its inputs are reused: two of them miss a spatial axis, or one does under a reduction."""
+        """Whether an operation reuses its inputs: two of them miss a spatial axis, or one does under a reduction."""
         if "auto_scheduler_simplify_const_tensor_indices" in op.attrs:
             return False
         axes = {axis for axis in op.axis if axis.extent > 1}
@@ -53,7 +53,7 @@ class Analysis:
         return reused >= (1 if op.reduce_axis else 2)
 
     def elementwise_match(self, op: Operation, target: Operation) -> bool:
-        """`target` is reached from `op` through sole readers of the same shape that read element by element."""
+        """Whether `target` is reached from `op` through sole readers of the same shape that read element by element."""
         while op is not target:
             if not op.body or len(self._readers[op]) != 1:
                 return False
@@ -113,7 +113,7 @@ class Analysis:
 
 
 def _shifted(index: Expr) -> Expr:
-    """`x`, for an index `x + c`, `x - c` or `c + x`."""
+    """The variable `x` of an index `x + c`, `x - c` or `c + x`."""
     if isinstance(index, Binary) and index.op in ("+", "-"):
         a, b = index.args
         if isinstance(b, Const):

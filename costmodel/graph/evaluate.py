@@ -110,7 +110,7 @@ def evaluate_operation(op: Operation, tensors: Values) -> list[np.ndarray]:
 
 
 def operator_of(reducer: Reducer) -> str | None:
-    """`+`, `*`, `min` or `max`, if the reducer is no more than that."""
+    """The operator (`+`, `*`, `min` or `max`) that a reducer applies, if it does no more than that."""
     result = reducer.result[0]
     plain = len(reducer.result) == 1 and set(result.args) == {*reducer.lhs, *reducer.rhs}
     return result.op if plain and isinstance(result, Binary) and result.op in ("+", "*", "min", "max") else None

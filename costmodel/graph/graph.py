@@ -37,13 +37,13 @@ class Graph:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """`key`, and the looser one by which logs of release 0.1 may name this graph."""
+        """The graph's `key`, and the looser one by which logs of release 0.1 may name it."""
         former = identity.short_key(self) if self._key is None else self.former_key
         return tuple(dict.fromkeys([self.key, former or self.key]))
 
     @cached_property
     def digest(self) -> str:
-        """Of what it computes. Unlike a registered workload's key, it changes when the body does."""
+        """A digest of what the graph computes. Unlike a registered workload's key, it changes when the body does."""
         return identity.digest(self)
 
     @cached_property
@@ -116,7 +116,10 @@ def _numbered(tensors: Sequence[Tensor]) -> tuple[Operation, ...]:
 
 
 def _topological_order(tensors: Sequence[Tensor]) -> tuple[Operation, ...]:
-    """Of the operations that are ready, the one that a depth-first search from the last tensor meets last."""
+    """Order the operations as TVM does.
+
+    Of those that are ready, the next is the one that a depth-first search from the last tensor meets last.
+    """
     met: dict[Operation, int] = {}
     stack = [tensor.op for tensor in tensors]
     while stack:

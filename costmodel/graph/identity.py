@@ -18,7 +18,7 @@ class _Graph(Protocol):
 
 
 def digest(graph: _Graph) -> str:
-    """Changes with anything that could change a kernel or its time, and not with a name."""
+    """A digest that changes with anything that could change a kernel or its time, and not with a name."""
     position = {op: n for n, op in enumerate(graph.ops)}
 
     def plain(value: Any) -> Any:
@@ -29,7 +29,7 @@ def digest(graph: _Graph) -> str:
 
 
 def short_key(graph: _Graph) -> str:
-    """From the graph's text, with numbers to six digits. Logs name most graphs by this."""
+    """The workload key made from the graph's text, with numbers to six digits. Logs name most graphs by this."""
     reductions = [[(axis.start, axis.extent) for axis in op.reduce_axis] for op in graph.ops]
     wiring = [[graph.ops.index(tensor.op) for tensor in op.inputs] for op in graph.ops]
     return _key(graph, _hashed(f"{graph.text(rounded=True)}{reductions}{wiring}"))

@@ -26,7 +26,10 @@ class _Grown(NamedTuple):
 
 @lru_cache(maxsize=256)
 def kept_apart(graph: Graph) -> frozenset[Operation]:
-    """With every other stage inlined, all expressions still fit. A reader that would not gives up its largest input."""
+    """The stages that must not be inlined.
+
+    With every other stage inlined, all expressions still fit. A reader that would not gives up its largest input.
+    """
     inlined: dict[Operation, _Grown] = {}
     kept = set()
     for op in graph.ops:

@@ -147,7 +147,7 @@ def _beaten_by_all(op: str, dtype: str) -> Expr:
 
 
 def extreme(op: str) -> Callable[..., Any]:
-    """`te.max` or `te.min`."""
+    """Make the function `te.max` or `te.min`."""
     reduce = _reducing(functools.partial(binary, op), functools.partial(_beaten_by_all, op), op)
 
     def function(first: Any, *others: Any, axis: Any = None, where: Any = None, init: Any = None) -> Any:
@@ -162,7 +162,7 @@ def extreme(op: str) -> Callable[..., Any]:
 
 
 def position(op: str) -> Callable[..., Any]:
-    """`te.argmax` or `te.argmin`."""
+    """Make the function `te.argmax` or `te.argmin`."""
     beats = functools.partial(binary, ">" if op == "max" else "<")
 
     def chosen(better: Expr, tied: Expr, x: tuple[Expr, Expr], y: tuple[Expr, Expr]) -> tuple[Expr, Expr]:
@@ -187,7 +187,10 @@ def position(op: str) -> Callable[..., Any]:
 
 
 def from_tvm(reducer: Reducer) -> Reducer:
-    """TVM's argmax starts at position -1, which wins a tie with the lowest value. Ours starts after every position."""
+    """Convert one of TVM's reducers to ours.
+
+    TVM's argmax starts at position -1, which wins a tie with the lowest value. Ours starts after every position.
+    """
     match reducer.identity:
         case Const(value=-1) as start, lowest if not is_float(start.dtype):
             first, last = (Const(0, start.dtype), lowest), (max_value(start.dtype), lowest)
@@ -198,7 +201,7 @@ def from_tvm(reducer: Reducer) -> Reducer:
 
 
 def for_tvm(reducer: Reducer) -> Reducer:
-    """With TVM's identities, by which its rfactor and its database know a reducer: -1, and finite numbers."""
+    """Convert a reducer to TVM's identities, by which its rfactor and its database know it: -1, and finite numbers."""
 
     def theirs(identity: Expr) -> Expr:
         if not (isinstance(identity, Const) and math.isinf(identity.value)):

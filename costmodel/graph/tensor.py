@@ -129,7 +129,7 @@ class Tensor(Operand):
 
 @dataclass(frozen=True, eq=False)
 class _Row:
-    """`A[i]`, waiting for the rest of `A[i][j]`."""
+    """A partly indexed tensor: `A[i]`, waiting for the rest of `A[i][j]`."""
 
     tensor: Tensor
     indices: tuple[Expr, ...]

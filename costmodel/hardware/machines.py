@@ -36,7 +36,9 @@ _WIDE_WARP_BYTES = 256
 
 
 def compiled_for(hardware: Hardware) -> target_text.Spelling:
-    """Its `target`; else that of the shipped machine of its name; else ROCm for warps of 64, CUDA or LLVM."""
+    """The target that a machine's kernels are compiled for: its `target`; else that of the shipped machine of its name;
+    else ROCm for warps of 64, CUDA or LLVM.
+    """
     gpu, named = hardware.kind == "gpu", target_text.read(hardware.target or _TARGETS.get(hardware.name, "llvm"))
     if (named.kind in target_text.GPU_KINDS) == gpu:
         return named

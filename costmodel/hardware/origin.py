@@ -46,14 +46,17 @@ class Origin(NamedTuple):
 
 
 def description(machine: Hardware) -> str:
-    """As a hardware file."""
+    """The text of a machine's hardware file."""
     fields = {"version": config.VERSION} | msgspec.to_builtins(machine)
     lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in fields.items())
     return _MARK + "".join(lines).replace("\x7f", "\\u007f")
 
 
 def save_beside(folder: Path, machine: Hardware) -> None:
-    """As `hardware.toml` or, where that is the user's own or another machine's, as `hardware-2.toml` and so on."""
+    """Save a machine's description as `hardware.toml`.
+
+    If that is the user's own or another machine's, use `hardware-2.toml` and so on.
+    """
     for path in _places(folder):
         if not path.exists() or (_is_saved(path) and load_hardware(path).name == machine.name):
             if not path.exists() or load_hardware(path) != machine:

@@ -36,7 +36,7 @@ _PROCESSORS = {
 
 
 def vector_unit(options: Mapping[str, Any]) -> VectorUnit | None:
-    """None if the options do not say.
+    """The vector unit that a target's options name; None if they do not say.
 
     >>> vector_unit({"mcpu": "skylake-avx512"}).vector_bytes, vector_unit({"mtriple": "aarch64-linux-gnu"}).vector_bytes
     (64, 16)

@@ -27,7 +27,10 @@ class Slot(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """`outer` names each loop that may lie around the stage by its stage and slot, with the flag that it does."""
+    """The loops of one stage and those around it, for a whole family.
+
+    `outer` names each loop that may lie around the stage by its stage and slot, with the flag that it does.
+    """
 
     slots: list[Slot]
     outer: list[tuple[Stage, int, Value]]
@@ -79,8 +82,11 @@ def family_frames(state: State, choices: dict[int, Choices], batch: Vectors) -> 
 
 
 def _slots(stage: Stage, choices: Choices, batch: Vectors) -> dict[tuple[int, int], Slot]:
-    """In order, by anchor and annotation. A loop's anchor is the position of its first part or, since vector loops
-    grow outwards, of a vector loop's last. So loops that differ only in how many parts they fuse share a slot."""
+    """A stage's loop slots in order, by anchor and annotation.
+
+    A loop's anchor is the position of its first part or, since vector loops grow outwards, of a vector loop's last. So
+    loops that differ only in how many parts they fuse share a slot.
+    """
     count, starts = len(stage.loops), choices.kinds != FUSED
     positions = np.arange(count, dtype=np.int32)[:, None]
     first = last = np.broadcast_to(positions, starts.shape)

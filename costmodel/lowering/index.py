@@ -16,7 +16,7 @@ from costmodel.schedule.arith.scalar import Value, ceildiv, choose, divides, flo
 
 
 class Part:
-    """`base // by`, or with `modulo` set, `base % by`."""
+    """A term of an index: `base // by`, or with `modulo` set, `base % by`."""
 
     __slots__ = ("base", "by", "key", "loops", "modulo")
     live = present = 1
@@ -37,7 +37,7 @@ Term = Digit | Part
 
 
 class Index:
-    """`constant + sum(coefficient * term)`. Treat it as immutable."""
+    """An index as a linear form, `constant + sum(coefficient * term)`. Treat it as immutable."""
 
     __slots__ = ("_bounds", "_memo", "constant", "terms")
 
@@ -48,15 +48,17 @@ class Index:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """Equal for indices that differ only in which nest their loops belong to."""
+        """A key that is equal for indices that differ only in which nest their loops belong to."""
         return (self.constant, *[(term.key, c) for term, c in self.terms.items()])
 
     @property
     def memo(self) -> dict[Any, Any]:
         """Room for results that follow from `key` alone. A log's schedules repeat their indices, and share these."""
         if self._memo is None:
-            folded = all(term.loops[0].folded for term in self.terms if term.loops) and isinstance(self.constant, int)
-            self._memo = _shared_memo(self.key) if folded else {}
+            concrete = all(term.loops[0].concrete for term in self.terms if term.loops) and isinstance(
+                self.constant, int
+            )
+            self._memo = _shared_memo(self.key) if concrete else {}
         return self._memo
 
     def __add__(self, other: Index) -> Index:
@@ -98,7 +100,7 @@ class Index:
         return self._bounds[depth]
 
     def separate(self, by: Value) -> tuple[Index, Index]:
-        """`(whole, rest)` with `self = whole * by + rest`; `whole` takes the terms that `by` divides."""
+        """Split the index as `whole * by + rest`, where `whole` takes the terms that `by` divides."""
         whole: dict[Term, Value] = {}
         rest: dict[Term, Value] = {}
         for term, c in self.terms.items():

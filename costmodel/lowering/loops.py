@@ -10,7 +10,7 @@ from costmodel.schedule.steps import BOUND, Kind
 
 
 class Digit:
-    """`loop // below % extent`: a loop's variable, or one of the loops that were fused into it.
+    """A loop's variable, or one of the loops that were fused into it: `loop // below % extent`.
 
     `above` is the product of the extents fused outside it, and `rank` grows from the outermost digit of a nest inwards.
     `origin` is the same digit of the loop's own `origin`.
@@ -37,21 +37,32 @@ class Loop:
 
     It is `real` unless it is known to have extent 1 and is not bound to a thread; `depth` counts the real loops around
     it. `unroll` is the depth of the unroll pragma on it, if any.
-    It is `folded` if its nest has no unknown numbers.
+    It is `concrete` if its nest has no unknown numbers.
 
     In a family, a stage lies inside a loop for some schedules only. It then sees a copy of that loop, its `origin`,
     whose extent is 1 wherever the flag `encloses` is 0.
     """
 
     __slots__ = (
-        "_copies", "_digits", "attached", "depth", "encloses", "extent", "folded", "kind", "name", "origin", "real",
-        "reduce", "unroll",
+        "_copies",
+        "_digits",
+        "attached",
+        "concrete",
+        "depth",
+        "encloses",
+        "extent",
+        "kind",
+        "name",
+        "origin",
+        "real",
+        "reduce",
+        "unroll",
     )  # fmt: skip
 
     def __init__(
-        self, name: str, extent: Value, kind: Kind, reduce: bool, unroll: Value | None, depth: int, folded: bool
+        self, name: str, extent: Value, kind: Kind, reduce: bool, unroll: Value | None, depth: int, concrete: bool
     ) -> None:
-        self.folded = folded
+        self.concrete = concrete
         self.name, self.extent, self.kind, self.reduce, self.depth = name, extent, kind, reduce, depth
         self.real = extent != 1 or kind in BOUND
         self.unroll = None if kind in BOUND else unroll  # TVM drops a pragma on a bound loop
@@ -62,12 +73,14 @@ class Loop:
         self._digits: dict[Digit, Digit | None] = {}
 
     def around(self, encloses: Value, depth: int) -> Loop:
-        """This loop as the one at `depth` around another stage, where the flag `encloses` is set."""
+        """A copy of this loop, as the one at `depth` around another stage where the flag `encloses` is set."""
         if encloses == 1 and depth == self.depth:
             return self
         if (encloses, depth) not in self._copies:
             unroll = None if self.unroll is None else choose(encloses, self.unroll, NO_PRAGMA)
-            copy = Loop(self.name, choose(encloses, self.extent, 1), self.kind, self.reduce, unroll, depth, self.folded)
+            copy = Loop(
+                self.name, choose(encloses, self.extent, 1), self.kind, self.reduce, unroll, depth, self.concrete
+            )
             copy.origin, copy.encloses = self, encloses
             self._copies[encloses, depth] = copy
         return self._copies[encloses, depth]

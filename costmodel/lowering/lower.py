@@ -43,7 +43,7 @@ def lower(state: State, as_featurised: bool = False, frames: Frames | None = Non
             region = [Span(a.start * partial, choose(partial, a.size, b.size)) for a, b in zip(needed, region)]
         block = Block(stage, flattened(stage.definition), scope, outer, region)
         block.widened = widened
-        _build_loops(block, frame.slots, depth, state.arithmetic.folded)
+        _build_loops(block, frame.slots, depth, state.arithmetic.concrete)
         if outer and not frames:
             outer[-1].attached.insert(0, block)
         for load in block.op.loads:
@@ -81,13 +81,13 @@ def _region(stage: Stage, outer: list[Loop], scope: str, reads: dict[Block, list
     return region, widened
 
 
-def _build_loops(block: Block, slots: list[Slot], depth: int, folded: bool) -> None:
+def _build_loops(block: Block, slots: list[Slot], depth: int, concrete: bool) -> None:
     stage, op = block.stage, block.op
     extents = stage.extents(stage.domain | {axis: span.size for axis, span in zip(op.axis, block.region)})
     values: dict[Iterator, Index] = {}
     for slot in slots:
         sizes = [choose(member, extents[part], 1) for part, member in slot.parts]
-        loop = Loop(slot.name, product(sizes), slot.kind, slot.reduce, slot.unroll, depth, folded)
+        loop = Loop(slot.name, product(sizes), slot.kind, slot.reduce, slot.unroll, depth, concrete)
         block.loops.append(loop)
         depth += loop.real
         # A fused loop that is not split again counts through its parts exactly, so indices stay linear in them.
@@ -116,7 +116,7 @@ def _build_loops(block: Block, slots: list[Slot], depth: int, folded: bool) -> N
 def _pass_up(
     relations: list[Relation], extents: dict[Iterator, Value], values: dict[Iterator, Index], block: Block
 ) -> None:
-    """From the values of the last iterators to those of the first, with a guard wherever a split overshoots."""
+    """Derive the first iterators' values from those of the last, with a guard wherever a split overshoots."""
     overshoots: dict[Iterator, Value] = {}
     for relation in reversed(relations):
         parts = relation.parts

@@ -17,7 +17,9 @@ from costmodel.schedule.steps import THREADS
 
 @dataclass(frozen=True, slots=True)
 class Guard:
-    """`index < bound` or, if `lower`, `index >= bound`; where the flag `active` is 0 it always holds.
+    """A condition on a store: `index < bound` or, if `lower`, `index >= bound`.
+
+    Where the flag `active` is 0 it always holds.
 
     One that is `reduce` holds back a reduction's update, but not its initial store.
     """
@@ -84,7 +86,9 @@ class Block:
 
 @dataclass(eq=False)
 class Nest:
-    """`blocks` holds every stage that has loops of its own, by its operation, in the order of the stages.
+    """A lowered loop nest.
+
+    `blocks` holds every stage that has loops of its own, by its operation, in the order of the stages.
 
     A family's nest has no one order of stores, and leaves `Loop.attached` empty.
     """

@@ -17,7 +17,10 @@ from costmodel.schedule.sketch import Schedule
 
 
 class Rewritten(NamedTuple):
-    """`graph` computes what the original does. `shapes` gives each packed weight's shape by input number."""
+    """The result of a layout rewrite.
+
+    `graph` computes what the original does. `shapes` gives each packed weight's shape by input number.
+    """
 
     graph: Graph
     shapes: dict[int, tuple[int, ...]]

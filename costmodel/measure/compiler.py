@@ -63,7 +63,10 @@ def _working(chosen: str, path: str) -> tuple[str, ...]:
 
 
 def _usual(path: str) -> list[str]:
-    """On macOS `gcc` is Apple's clang, and Homebrew's own has its version in its name."""
+    """The compilers to try, in order.
+
+    On macOS `gcc` is Apple's clang, and Homebrew's own has its version in its name.
+    """
     names = {each.name for folder in path.split(os.pathsep) for each in Path(folder).glob("gcc-[0-9]*")}
     versions = sorted((name for name in names if name[4:].isdecimal()), key=lambda name: -int(name[4:]))
     return ["cc", "gcc", *versions, "clang"]

@@ -29,7 +29,10 @@ class Packed:
 
 
 class Kernel:
-    """Call it with an array for each of `graph.inputs`. It returns the output, or a tuple if there are several."""
+    """A compiled schedule, as a function on NumPy arrays.
+
+    Call it with an array for each of `graph.inputs`. It returns the output, or a tuple if there are several.
+    """
 
     def __init__(self, schedule: Schedule, name: str = "kernel") -> None:
         self.schedule, self.graph, self.name = schedule, schedule.sketch.graph, name

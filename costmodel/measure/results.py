@@ -18,7 +18,9 @@ _LONGEST = 1e10
 
 
 class Measurement(NamedTuple):
-    """`costs` are seconds a call, one a repeat, and `seconds` is the wall time that the measurement took.
+    """The result of timing one schedule.
+
+    `costs` are seconds a call, one a repeat, and `seconds` is the wall time that the measurement took.
 
     `error` is 0 or another of Ansor's codes, which docs/kernels.md lists. A failure has no costs, and a `message`.
     """

@@ -72,7 +72,7 @@ class AnalyticModel(nnx.Module):
                 'The analytic model reads the `analytic` feature set. Add "analytic" to the recipe\'s sets.'
             )
         self.clock, self.first = columns.index("analytic.clock_ghz"), columns.index(f"analytic.{next(iter(CYCLES))}")
-        self.turns = columns.index("analytic.turns")
+        self.trips = columns.index("analytic.turns")
         self.adjustment = nnx.Param(jnp.zeros(len(CYCLES)))
 
     @property
@@ -81,6 +81,6 @@ class AnalyticModel(nnx.Module):
 
     def seconds(self, row: Float[Array, " column"]) -> Float[Array, " constant"]:
         """One store's time for each kind of work."""
-        columns = np.r_[self.turns, self.clock, self.first : self.first + len(CYCLES)]
-        turns, clock, counts = jnp.split(jnp.expm1(row[columns] * math.log(2)), [1, 2])
-        return counts * (turns / PER**2) * self.cycles / (1e9 * jnp.maximum(clock, 1e-3))
+        columns = np.r_[self.trips, self.clock, self.first : self.first + len(CYCLES)]
+        trips, clock, counts = jnp.split(jnp.expm1(row[columns] * math.log(2)), [1, 2])
+        return counts * (trips / PER**2) * self.cycles / (1e9 * jnp.maximum(clock, 1e-3))

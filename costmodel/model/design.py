@@ -19,7 +19,7 @@ from costmodel.model.state import Weights, flat
 
 
 class Architecture(plugins.WithParts, frozen=True, kw_only=True):
-    """`pooling` says what a store's output is.
+    """The shape of a network, as a recipe or a model file gives it. `pooling` says what a store's output is.
 
     "sum": a part of the score. "time": the logarithm of a part of the time. "residual": a vector, summed over the
     stores and passed through two residual layers, as in TenSet. "analytic": the logarithms of factors on the analytic
@@ -51,7 +51,10 @@ class Architecture(plugins.WithParts, frozen=True, kw_only=True):
         return self.pooling == "analytic" and not self.module
 
     def with_module(self, module: Any) -> "Architecture":
-        """Of a `functools.partial`, plain keyword arguments are kept as `options`, so the class alone can load it."""
+        """This shape with a researcher's network.
+
+        Of a `functools.partial`, plain keyword arguments are kept as `options`, so the class alone can load it.
+        """
         options: Any = msgspec.UNSET
         if isinstance(module, partial) and not module.args:
             with suppress(TypeError):
@@ -110,5 +113,8 @@ class Design(NamedTuple):
 
 
 def _networks() -> Any:
-    """Flax is slow to import, and a command that finds its traces on disk does without it."""
+    """Import the networks' module.
+
+    Flax is slow to import, and a command that finds its traces on disk does without it.
+    """
     return importlib.import_module("costmodel.model.network")

@@ -36,7 +36,7 @@ class _Description(_Versioned):
 
 
 def _digest(design: Design, arrays: dict[str, np.ndarray]) -> str:
-    """Over the weights and the settings that give them meaning."""
+    """A checksum of the weights and of the settings that give them meaning."""
     network = design.network
     digest = hashlib.sha256(repr((design.features.sets, design.features.cache_line, network.pooling)).encode())
     for name in sorted(arrays):

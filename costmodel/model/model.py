@@ -66,7 +66,7 @@ def evaluate(
 def differentiable(
     design: Design, weights: Weights, machine: Machine, tables: SketchTables, knobs: Float[Array, "knob N"]
 ) -> Float[Array, " N"]:
-    """`evaluate`'s score alone, with a gradient that stays quick for a large batch."""
+    """The scores alone, with a gradient that stays quick for a large batch."""
     return in_blocks(lambda arrays, some: evaluate(design, *arrays, some).score, (weights, machine, tables), knobs)
 
 

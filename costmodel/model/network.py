@@ -25,7 +25,10 @@ _LEAST_SECONDS = 1e-10
 
 
 def _clipped(x: Array) -> Array:
-    """`jnp.clip` shares a tie's slope between its sides, which makes its gradient several times as slow."""
+    """Clip to a fixed range.
+
+    `jnp.clip` shares a tie's slope between its sides, which makes its gradient several times as slow.
+    """
     return jnp.where(jnp.abs(x) > _FARTHEST, jnp.sign(x) * _FARTHEST, x)
 
 

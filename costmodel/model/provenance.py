@@ -38,7 +38,7 @@ class Provenance:
 
 
 def kind_of(target: str) -> str:
-    """`cpu` or `gpu`; empty for a MetaSchedule target that is neither."""
+    """A target's kind of machine, `cpu` or `gpu`; empty for a MetaSchedule target that is neither."""
     try:
         return "gpu" if Target.recorded(target, None).gpu else "cpu"
     except CostModelError:

@@ -20,7 +20,9 @@ def level_of(scope: str) -> int:
 
 @dataclass(frozen=True)
 class Chip:
-    """`ratio` is the share of each memory that one tile may fill; a half leaves room for double buffering.
+    """An NPU, with the budget that a tiling may use.
+
+    `ratio` is the share of each memory that one tile may fill; a half leaves room for double buffering.
 
     `test_ub` adds UB to the scopes that decide the fit of a cube band.
     """

@@ -34,7 +34,10 @@ class _Copy(NamedTuple):
 
 
 class Estimate:
-    """For one band. Level-1 tiles come as `[tiling, axis]`, and counts of tiles as one array an axis."""
+    """The estimated cost of one band's tilings.
+
+    Level-1 tiles come as `[tiling, axis]`, and counts of tiles as one array an axis.
+    """
 
     def __init__(self, analysis: KernelAnalysis, band: int) -> None:
         self.analysis, self.axes = analysis, analysis.bands[band]
@@ -64,7 +67,7 @@ class Estimate:
             )
 
     def cost(self, tiles: np.ndarray) -> np.ndarray:
-        """Of tilings `[tiling, axis, 2]`."""
+        """The cost of each of the tilings `[tiling, axis, 2]`."""
         outer, inner = tiles[..., 0], tiles[..., 1]
         counts = [self.inner_count(n, outer[:, n], inner[:, n]) for n in range(len(self.axes))]
         return (self.outer_bytes(outer) + self.inner_bytes(counts)) / self.cores_used(outer)

@@ -125,7 +125,7 @@ def _ceil_div(a: Array, b: Array) -> Array:
 
 
 def _scaled(size: Array, up: Array, down: Array) -> Array:
-    """`size * up // down`, without the large product."""
+    """Compute `size * up // down` without the large product."""
     quotient = jax.lax.div(size, down)
     return quotient * up + jax.lax.div((size - quotient * down) * up, down)
 
@@ -218,7 +218,10 @@ def _needed(table: Table, tiles: Array, aligned: Array) -> Array:
 
 @jax.jit
 def margins(table: Table, tiles: Float[ArrayLike, "*batch axis 2"]) -> Float[Array, "*batch test"]:
-    """`log((1 + budget) / (1 + aligned peak))` for each of `table.tested`. A tiling fits if none is negative."""
+    """The room left in each memory.
+
+    `log((1 + budget) / (1 + aligned peak))` for each of `table.tested`. A tiling fits if none is negative.
+    """
     needed = _needed(table, _real(table, tiles), peaks(table, tiles).aligned)
     budgets = _joined(table.budget, needed.dtype)[np.array([SCOPES.index(scope) for _, scope in table.tested])]
     budgets = jnp.broadcast_to(budgets, needed.shape)
@@ -243,7 +246,10 @@ def _usage(table: Table, tiles: Array) -> ScopePeaks:
 
 
 def usage(table: Table, tiles: np.ndarray) -> ScopePeaks:
-    """For whole tiles `[tiling, axis, 2]`, as NumPy's 64-bit integers. Any number of tilings takes one compilation."""
+    """The peak use of each memory for whole tiles `[tiling, axis, 2]`, as 64-bit integers.
+
+    Any number of tilings takes one compilation.
+    """
     padded = np.ones((_bucket(len(tiles), _CHUNK), *tiles.shape[1:]))
     padded[: len(tiles)] = tiles
     with jax.enable_x64():

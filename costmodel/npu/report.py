@@ -31,11 +31,11 @@ class TilingReport:
 
     @property
     def axes(self) -> list[TileAxis]:
-        """By band and position; empty if there is nothing to tile."""
+        """The axes, by band and position; empty if there is nothing to tile."""
         return list(self._analysis.axes.values())
 
     def axis(self, name: str | Key) -> TileAxis:
-        """By loop name, role, `"band.position"` or that pair."""
+        """Find an axis by loop name, role, `"band.position"` or that pair."""
         return find_axis(self.axes, name)
 
     def check(self, tiles: Tiles) -> Tiling:
@@ -99,7 +99,10 @@ class TilingReport:
         return memory.peaks(self._table(band), tiles)
 
     def margins(self, tiles: Float[ArrayLike, "*batch axis 2"], band: int = 0) -> Float[Array, "*batch test"]:
-        """`log((1 + budget) / (1 + aligned peak))` for each scope that decides the fit; negative where it overflows."""
+        """The room left in each memory.
+
+        `log((1 + budget) / (1 + aligned peak))` for each scope that decides the fit; negative where it overflows.
+        """
         return memory.margins(self._table(band), tiles)
 
     def plot(self, path: PathLike, tiles: Tiles | None = None) -> None:

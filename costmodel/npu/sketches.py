@@ -62,7 +62,7 @@ class OnChip:
     names: tuple[str, ...] = field(metadata={"static": True})
 
     def tiles(self, knobs: Float[ArrayLike, "*batch knob"]) -> list[Float[Array, "*batch axis 2"]]:
-        """For each band. A quotient is rounded up, and keeps the slope that it had."""
+        """Each band's tiles for these knobs. A quotient is rounded up, and keeps the slope that it had."""
         knobs = jnp.asarray(knobs)
         knobs = knobs.astype(jnp.promote_types(jnp.result_type(float), knobs.dtype))
         knobs = jnp.concatenate([knobs, jnp.ones((*knobs.shape[:-1], 1), knobs.dtype)], axis=-1)
@@ -78,7 +78,10 @@ class OnChip:
         return found
 
     def margins(self, knobs: Float[ArrayLike, "*batch knob"]) -> Float[Array, "*batch test"]:
-        """`log((1 + budget) / (1 + aligned peak))` for each of `names`. The schedule fits if none is negative."""
+        """The room left in each memory.
+
+        `log((1 + budget) / (1 + aligned peak))` for each of `names`. The schedule fits if none is negative.
+        """
         found = [memory.margins(band.table, tiles) for band, tiles in zip(self.bands, self.tiles(knobs))]
         return jnp.concatenate(found, axis=-1) if found else jnp.zeros((*jnp.shape(knobs)[:-1], 0))
 
@@ -92,7 +95,7 @@ class OnChip:
 
 
 def on_chip(sketch: Sketch, hardware: Hardware, ratio: float = 0.5) -> OnChip:
-    """`on_chip(sketch, hardware).margins` maps knobs to margins, for a `hardware` of the kind "npu"."""
+    """The on-chip memory model of a sketch on an NPU. Its `margins` maps knobs to the room left."""
     reader = GraphReader(sketch.graph, fuse=False)
     analysis = KernelAnalysis(reader.kernel, Chip(hardware, ratio))
     split: dict[Key, tuple[_Ratio, _Ratio]] = {}

@@ -28,7 +28,9 @@ _SWEEP, _ROUNDS, _PAIRS_AT_ONCE = 2048, 3, 1 << 16
 
 @dataclass(frozen=True)
 class Solution:
-    """`tiles` `[rank, axis, 2]` and their `costs`, best first; each level-1 tiling comes once, with its best level 0.
+    """The best tilings of one band.
+
+    `tiles` `[rank, axis, 2]` and their `costs`, best first; each level-1 tiling comes once, with its best level 0.
 
     `exhaustive` says that no allowed tiling was passed over. If there is none that fits, `smallest` `[axis, 2]` is
     one with the least tiles, or None when some axis allows no tile at all.
@@ -43,7 +45,10 @@ class Solution:
 def solve(
     analysis: KernelAnalysis, band: int, table: memory.Table, count: int = 5, most: int = MOST_TILINGS
 ) -> Solution:
-    """Of equal costs, the one wins whose axes late in the tiling order have the larger tiles."""
+    """Find a band's cheapest tilings that fit.
+
+    Of equal costs, the one wins whose axes late in the tiling order have the larger tiles.
+    """
     return _Solver(analysis, band, table, count).run(most)
 
 

@@ -38,7 +38,7 @@ class ScopeUse:
 
 @dataclass(frozen=True)
 class Tiling:
-    """`tiles` gives each axis its level-1 and level-0 tile; a symbolic one is text.
+    """One tiling, with its verdict. `tiles` gives each axis its level-1 and level-0 tile; a symbolic one is text.
 
     `refusals` has a sentence for each rule and each memory that refuses the tiling. `cores` holds the multi-core
     bounds of each constant outer axis, and `adjusted` the tiles that the multi-core rule would change. `cost` and

@@ -197,7 +197,7 @@ def _te_lines(replay: _Replay, each: Step) -> Lines[str]:
 
 
 def _te_split(replay: _Replay, on: str, loop: str, made: list[Iterator], lengths: list[Any], inner: bool) -> Lines[str]:
-    """`te` splits in two, so a longer split peels off one loop at a time."""
+    """The lines of `te` code for one split. `te` splits in two, so a longer split peels off one loop at a time."""
     parts, lengths = (made[::-1], lengths[::-1]) if inner else (made, lengths)
     if not lengths:
         yield f"{replay.name(made[0])} = {loop}"

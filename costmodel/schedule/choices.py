@@ -93,7 +93,7 @@ def unpacked(state: State, rows: np.ndarray) -> dict[int, Choices]:
 
 
 def enclosing(choices: Choices, known: dict[int, np.ndarray], stages: int) -> np.ndarray:
-    """`[stage, schedule]`: how many of each stage's loops lie around this one. `known` holds that for its hosts."""
+    """How many of each stage's loops lie around this one, as `[stage, schedule]`. `known` holds that for its hosts."""
     around = np.zeros((stages, len(choices.host)), np.int32)
     for host in set(choices.host.tolist()) - {ROOT}:
         inside = choices.host == host

@@ -17,8 +17,11 @@ LARGEST_FAMILY = 8192
 
 
 class Family(NamedTuple):
-    """`knobs` is `[schedule, knob]`. `choices` is `[schedule, choice]`, and has no columns if the structure's own
-    attach points, fusions and annotations hold for all."""
+    """The schedules of one task that share a tiling structure.
+
+    `knobs` is `[schedule, knob]`. `choices` is `[schedule, choice]`, and has no columns if the structure's own attach
+    points, fusions and annotations hold for all.
+    """
 
     structure: Structure
     knobs: np.ndarray
@@ -72,7 +75,7 @@ class Separated(NamedTuple):
     notes: dict[int, int]
 
     def family(self, knobs: np.ndarray) -> Family:
-        """From the sketch's knobs `[schedule, knob]`."""
+        """Make the family of this sketch's schedules with the knobs `[schedule, knob]`."""
         choices = np.empty((len(knobs), len(self.choices)), np.int64)
         choices[:] = self.choices
         for choice, knob in self.depths:

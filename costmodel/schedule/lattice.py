@@ -49,7 +49,9 @@ class Lattice(NamedTuple):
         return (*self.value.shape, *self.columns.shape, len(self.slot))
 
     def padded(self, sizes: Sequence[int]) -> "Lattice":
-        """With the given sizes for S, O, G, L and K. Extra knobs are always 1; G must leave one group spare."""
+        """The lattice padded to these sizes for S, O, G, L and K. Extra knobs are always 1; G must leave one group
+        spare.
+        """
         states, options, groups, levels, knobs = sizes
 
         def grown(array: np.ndarray, shape: tuple[int, ...], fill: float = 0) -> np.ndarray:

@@ -26,7 +26,7 @@ def cached_copy(op: Operation, name: str) -> Operation:
 
 @_memoised
 def redirected(definition: Operation, old: Operation, new: Operation) -> Operation:
-    """`definition`, reading `new` wherever it read `old`."""
+    """A copy of `definition` that reads `new` wherever it read `old`."""
 
     def rule(node: Expr) -> Expr:
         moved = isinstance(node, Load) and node.tensor.op is old

@@ -141,7 +141,9 @@ class Sketch:
         return list(self.stage(stage).loops)
 
     def split(self, loop: Iterator, *lengths: int | str | None, inner: bool = True) -> list[Iterator]:
-        """`for i in 64` becomes `for i.0 in 8: for i.1 in 8`. A length is a number, a knob's name, or None for a knob.
+        """Split a loop.
+
+        `for i in 64` becomes `for i.0 in 8: for i.1 in 8`. A length is a number, a knob's name, or None for a knob.
 
         The lengths are those of the inner loops, or with `inner=False` of the outer ones. They need not divide.
         """
@@ -176,7 +178,10 @@ class Sketch:
         self.apply(step.Reorder(stage, tuple(order)))
 
     def fuse(self, *loops: Iterator, stage: StageLike | None = None) -> Iterator:
-        """`for i in 4: for j in 8` becomes `for i@j in 32`. With no loops, `stage` gets a new loop of extent 1."""
+        """Fuse adjacent loops.
+
+        `for i in 4: for j in 8` becomes `for i@j in 32`. With no loops, `stage` gets a new loop of extent 1.
+        """
         number, places = self._locate_all(loops) if loops or stage is None else (self._number(stage), [])
         self.apply(step.Fuse(number, tuple(places)))
         return self.state.stages[number].loops[min(places, default=0)]

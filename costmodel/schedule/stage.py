@@ -33,7 +33,10 @@ class Iterator:
 
 
 class Division(NamedTuple):
-    """`whole` split into `parts`: `lengths` are the inner extents or, for two parts `from_outside`, the outer one."""
+    """The record of a split of `whole` into `parts`.
+
+    `lengths` are the inner extents or, for two parts `from_outside`, the outer one.
+    """
 
     whole: Iterator
     parts: list[Iterator]
@@ -59,7 +62,9 @@ class Factoring(NamedTuple):
 
 
 class Stage:
-    """`op` names the stage's tensors; `definition` is how it computes them now, after any caching or factoring.
+    """One operation with its loops.
+
+    `op` names the stage's tensors; `definition` is how it computes them now, after any caching or factoring.
 
     `domain` holds each axis's extent, which for an axis made by rfactor may depend on knobs.
     """

@@ -47,7 +47,7 @@ class _Step(msgspec.Struct, frozen=True, array_like=True, gc=False, forbid_unkno
 
 
 class Split(_Step, frozen=True, tag="SP"):
-    """Into `len(lengths) + 1` loops. `extent` is only a note of the loop's extent, 0 if unknown."""
+    """Split a loop into `len(lengths) + 1` loops. `extent` is only a note of the loop's extent, 0 if unknown."""
 
     loop: Position
     extent: int
@@ -56,7 +56,7 @@ class Split(_Step, frozen=True, tag="SP"):
 
 
 class FollowSplit(_Step, frozen=True, tag="FSP"):
-    """By the first `count - 1` lengths of the split at step `source`, then the product of the rest."""
+    """Split a loop by the first `count - 1` lengths of the split at step `source`, then the product of the rest."""
 
     loop: Position
     source: Position
@@ -64,7 +64,9 @@ class FollowSplit(_Step, frozen=True, tag="FSP"):
 
 
 class FollowFusedSplit(_Step, frozen=True, tag="FFSP"):
-    """In two, by the product of the sources' `lengths[level]`: the inner extent if `is_factor`, else the outer."""
+    """Split a loop in two, by the product of the sources' `lengths[level]`: the inner extent if `is_factor`, else the
+    outer.
+    """
 
     loop: Position
     sources: tuple[Position, ...]

@@ -40,7 +40,7 @@ class Margins:
     def hold(self, knobs: Knobs) -> Bool[np.ndarray, " N"]:
         return self._linear(knobs)[0].min(1, initial=0) >= 0
 
-    def planes(self, knobs: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def tangents(self, knobs: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The margins' tangents at one row, as `offset + slope @ places`, scaled to change by about 1 a step."""
         values, slope = (np.nan_to_num(array[0], posinf=0, neginf=0) for array in self._linear(knobs[None]))
         slope = slope * np.maximum(knobs, 1) * np.log(2)

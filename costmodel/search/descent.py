@@ -25,10 +25,10 @@ _PENALTY = 100.0
 _STEEPEST = 0.5
 """A steeper slope, in score for each doubling of a tile, is mostly the side of a cliff, and does not last a whole
 step."""
-_LUCK = 0.15
+_NOISE = 0.15
 
 
-class Planes(NamedTuple):
+class Tangents(NamedTuple):
     """Extra constraints, made linear at the first start: the margins are `offset + slope @ places`."""
 
     offset: Float[Array, " margin"]
@@ -44,13 +44,13 @@ class Trail(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A descent's random numbers. Near a peak the moves that gain are the flat ones, so `caution` rises over a
+    """A descent's random numbers. Near a peak the moves that gain are the flat ones, so `damping` rises over a
     search."""
 
     ranks: Any  # [step, N] which start each row steps from, counted from the best
     moves: Any  # [step, N, move, K]
-    luck: Any  # [step, N, move] standard normal
-    caution: Any
+    noise: Any  # [step, N, move] standard normal
+    damping: Any
 
 
 class Descent(NamedTuple):
@@ -83,7 +83,7 @@ def descend(
     machine: Machine,
     tables: SketchTables,
     lattice: Lattice,
-    planes: Planes,
+    tangents: Tangents,
     plan: Descent,
 ) -> tuple[Trail, Scored]:
     """Score the starts, then take `length - 1` steps. Returns the trail, and all about its last points."""
@@ -95,15 +95,15 @@ def descend(
 
     def step(number: Array, state: tuple[_Front, Trail, Array, Scored]) -> tuple[_Front, Trail, Array, Scored]:
         front, trail, visited, _ = state
-        row, steps = jnp.arange(STARTS), Steps._make([*(each[number] for each in plan.steps[:3]), plan.steps.caution])
+        row, steps = jnp.arange(STARTS), Steps._make([*(each[number] for each in plan.steps[:3]), plan.steps.damping])
         owner = jnp.where(number, jnp.argsort(-front.value)[steps.ranks], row)
         knobs, places = _steepest(lattice, _Front(*(each[owner] for each in front)), steps, visited)
         knobs, places = jnp.where(number, knobs, plan.knobs), jnp.where(number, places, plan.places)
         gradient, (value, scored) = jax.grad(merit, has_aux=True)(knobs)
-        margins = planes.offset + (planes.slope * places[:, None]).sum(2)
+        margins = tangents.offset + (tangents.slope * places[:, None]).sum(2)
         value += _PENALTY * jnp.minimum(margins, 0).sum(1)
         slope = jnp.nan_to_num(gradient, posinf=0, neginf=0) * jnp.maximum(knobs, 1) * np.log(2).item()
-        slope += _PENALTY * jnp.where(margins[..., None] < 0, planes.slope, 0).sum(1)
+        slope += _PENALTY * jnp.where(margins[..., None] < 0, tangents.slope, 0).sum(1)
 
         reached = _Front(value, places, slope, value < scored.score)
         own = jnp.where((owner == row[:, None]) & (row < plan.starts)[:, None], value, -jnp.inf)
@@ -125,15 +125,17 @@ def descend(
 
 
 def _steepest(lattice: Lattice, front: _Front, steps: Steps, visited: Array) -> tuple[Array, Array]:
-    """Of each row's moves, once rounded, the one that its slope promises most of and that leads somewhere new."""
+    """Choose each row's move: of those that lead somewhere new once rounded, the one along which its slope rises
+    most.
+    """
     places, slope = front.places, front.slope[:, None]
     straight = front.outside[:, None, None] & (jnp.arange(MOVES) == 0)[:, None]  # back inside the limits
     moves = jnp.where(straight, slope / (jnp.abs(slope).max(2, keepdims=True) + 1e-9), steps.moves)
     knobs, ends = lattice.nearest((places[:, None] + moves).reshape(-1, places.shape[1]), jnp)
     change = ends.reshape(steps.moves.shape) - places[:, None]
     change *= jax.lax.rsqrt((change**2).sum(2, keepdims=True) + 1e-6)
-    rise = (change * slope.clip(-_STEEPEST, _STEEPEST) - steps.caution * jnp.abs(change * slope)).sum(2)
-    rise += steps.luck * jnp.minimum(rise.std(1, keepdims=True), _LUCK)
+    rise = (change * slope.clip(-_STEEPEST, _STEEPEST) - steps.damping * jnp.abs(change * slope)).sum(2)
+    rise += steps.noise * jnp.minimum(rise.std(1, keepdims=True), _NOISE)
     rise = jnp.where(front.outside[:, None], (change * slope).sum(2), rise)
     prints, row = fingerprint(knobs).reshape(rise.shape), jnp.arange(len(places))
     rise = jnp.where((prints[..., None] == visited).any(2), -jnp.inf, rise)

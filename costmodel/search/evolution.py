@@ -59,12 +59,12 @@ def evolve(pool: Pool) -> None:
 
 
 def _child(pool: Pool, parent: Schedule, other: Schedule) -> Schedule:
-    sketch, luck = parent.sketch, pool.rng.random()
+    sketch, draw = parent.sketch, pool.rng.random()
     groups = domain_of(sketch).groups
-    if luck < 0.1 or not groups:
+    if draw < 0.1 or not groups:
         sketch = pool.space.mutate(sketch, pool.rng)
         return Schedule(sketch, tuple(pool.carried([parent], sketch)[0].tolist()))
-    if luck < 0.25:
+    if draw < 0.25:
         knobs, donor = np.array(parent.knobs), pool.carried([other], sketch)[0]
         for group in groups:
             if pool.rng.random() < 0.5:

@@ -21,7 +21,7 @@ _VARIED, _CHANGES = 3, 24
 _LENGTHS = (1, 1, 1, 1.6, 2, 2.8, 4, 6)
 _FURTHER_SPLITS = (0.4, 0.1)
 """The chances that a move changes a second split, and a third."""
-_LAST_CAUTION = 1.2
+_LAST_DAMPING = 1.2
 
 
 def gradient_search(pool: Pool) -> None:
@@ -37,7 +37,7 @@ def gradient_search(pool: Pool) -> None:
         else:
             sketch = pool.space.build(rng=pool.rng)
             starts = pool.sample(sketch, _FRESH)
-        _descend(pool, sketch, np.unique(starts, axis=0), _LAST_CAUTION * progress)
+        _descend(pool, sketch, np.unique(starts, axis=0), _LAST_DAMPING * progress)
         _vary(pool)
         idle, stuck = 0 if pool.size > before else idle + 1, not stuck and pool.size - before < STARTS
 
@@ -54,7 +54,7 @@ def _vary(pool: Pool) -> None:
             leader = max([leader, *pool.rate(other, pool.carried([leader.schedule], other))], key=lambda c: c.score)
 
 
-def _descend(pool: Pool, sketch: Sketch, starts: Knobs, caution: float) -> None:
+def _descend(pool: Pool, sketch: Sketch, starts: Knobs, damping: float) -> None:
     if len(starts) >= pool.left or not (len(starts) and _pairs(sketch) and pool.objective.admits(sketch)):
         pool.rate(sketch, starts)
         return
@@ -63,8 +63,8 @@ def _descend(pool: Pool, sketch: Sketch, starts: Knobs, caution: float) -> None:
     steps = Steps(
         ranks=pool.rng.choice(len(starts), shape, p=odds / odds.sum()),
         moves=_lines(sketch, shape[0] * STARTS * MOVES, pool.rng).reshape(*shape, MOVES, -1),
-        luck=pool.rng.normal(size=(*shape, MOVES)),
-        caution=caution,
+        noise=pool.rng.normal(size=(*shape, MOVES)),
+        damping=damping,
     )
     avoid = np.array(sorted(known, key=known.__getitem__, reverse=True), np.int64).reshape(-1, starts.shape[1])
     knobs, scores = pool.objective.descend(sketch, starts, steps, avoid)

@@ -18,7 +18,7 @@ from costmodel.model.model import Model, Scored, evaluate
 from costmodel.schedule.lattice import Lattice
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.search.constraints import Constraint, Margins
-from costmodel.search.descent import MOVES, REMEMBERED, STARTS, STEPS, Descent, Planes, Steps, descend, fingerprint
+from costmodel.search.descent import MOVES, REMEMBERED, STARTS, STEPS, Descent, Steps, Tangents, descend, fingerprint
 from costmodel.search.sketching.knobs import Knobs, domain_of
 from costmodel.search.sketching.space import Space
 from costmodel.training.loop import trained
@@ -31,7 +31,9 @@ _FINE_TUNING = Training(
 
 
 class Objective:
-    """The padded sizes are fixed at their first use, from the spaces' typical sketches.
+    """Scores candidates for a search.
+
+    The padded sizes are fixed at their first use, from the spaces' typical sketches.
 
     If it `descends`, plain scoring borrows the descent's program, since a second one would take seconds to compile.
     `evaluations` is about how many will be made.
@@ -67,7 +69,7 @@ class Objective:
 
     @cached_property
     def _sizes(self) -> tuple[int, ...]:
-        """Those of the padded lattices."""
+        """The sizes of the padded lattices."""
         states, options, groups, levels, knobs = map(max, zip(*(domain_of(s).lattice.sizes for s in self._typical)))
         return _up(states + 32, 256), _up(options, 32), _up(groups + 1, 8), max(levels, 3), _up(knobs, 16)
 
@@ -81,7 +83,7 @@ class Objective:
         return all(a <= b for a, b in zip((*tables_of(sketch).bucket, *domain_of(sketch).lattice.sizes), ours))
 
     def score(self, sketch: Sketch, knobs: Knobs) -> np.ndarray:
-        """-inf where a limit or a constraint is broken."""
+        """Score rows of knobs; -inf where a limit or a constraint is broken."""
         parts = [self._assess(sketch, knobs[n : n + STARTS]) for n in range(0, len(knobs), STARTS)]
         scores = np.concatenate([np.where(part.valid, part.score, -np.inf) for part in parts])[: len(knobs)]
         return self.model.checked(np.where(self.margins(sketch).hold(knobs), scores, -np.inf))
@@ -95,10 +97,10 @@ class Objective:
         plan = plan._replace(
             places=_filled(places, (STARTS, self.width)),
             length=np.int32(1 + len(steps.ranks)),
-            steps=Steps._make([*padded, np.float32(steps.caution)]),
+            steps=Steps._make([*padded, np.float32(steps.damping)]),
             visited=np.resize(fingerprint(np.r_[starts, known]), REMEMBERED),
         )
-        trail, _ = self._run(sketch, margins.planes(starts[0], places[0]), plan)
+        trail, _ = self._run(sketch, margins.tangents(starts[0], places[0]), plan)
         real = np.r_[: len(starts), STARTS : STARTS * plan.length]
         found, scores, valid = (np.concatenate(np.asarray(array))[real] for array in trail)
         knobs = found[:, : starts.shape[1]].astype(np.int64)
@@ -141,9 +143,9 @@ class Objective:
         steps = Steps(ranks, moves, moves[..., 0], np.float32(0))
         return Descent._make([rows, rows, np.int32(len(knobs)), np.int32(1), steps, np.zeros(REMEMBERED, np.int32)])
 
-    def _run(self, sketch: Sketch, planes: tuple[np.ndarray, np.ndarray], plan: Descent) -> Any:
+    def _run(self, sketch: Sketch, tangents: tuple[np.ndarray, np.ndarray], plan: Descent) -> Any:
         shape = (_up(len(self.margins(sketch).names), 16), self.width)
-        padded = Planes._make([_filled(planes[0], shape[:1]), _filled(planes[1], shape)])
+        padded = Tangents._make([_filled(tangents[0], shape[:1]), _filled(tangents[1], shape)])
         return jitted(descend, self._level, (0,))(*self._arguments(sketch), padded, plan)
 
     def _featurise(self, schedules: Iterable[Schedule]) -> None:

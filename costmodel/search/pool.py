@@ -80,7 +80,10 @@ class Pool:
         return np.ones((0, len(sketch.knobs)), np.int64)
 
     def best(self, count: int, sketch: Sketch | None = None) -> list[Candidate]:
-        """Best first. Equal scores mean equal loop nests, so only one schedule of each score is kept."""
+        """The best candidates, best first.
+
+        Equal scores mean equal loop nests, so only one schedule of each score is kept.
+        """
         distinct = {
             score: (each, row)
             for each, known in reversed(self.scores.items())

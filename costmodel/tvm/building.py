@@ -22,7 +22,9 @@ _INTRINSICS = "tvm.s_tir.tensor_intrin"
 
 @derived_object
 class Builder(PyBuilder):
-    """In place of MetaSchedule's "local" builder. Its processes start once, and import no tensor intrinsics.
+    """A builder to use in place of MetaSchedule's "local" one.
+
+    Its processes start once, and import no tensor intrinsics.
 
     A candidate for tensor cores needs the index maps that CUDA's intrinsics register, so it goes to processes that
     import those, outside the time-out.
@@ -92,7 +94,8 @@ def _build(job: tuple[tvm.IRModule, tvm.target.Target]) -> str:
 
 @contextmanager
 def without_tensor_intrinsics() -> Iterator[None]:
-    """Within this, MetaSchedule's tuners start at once, since they do not define TVM's tensor intrinsics first.
+    """A context in which MetaSchedule's tuners start at once, since they do not define TVM's tensor intrinsics
+    first.
 
     Not for targets whose default rules use those: x86 with AVX-512 or VNNI, Arm, RISC-V, Hexagon and tensor cores.
     """

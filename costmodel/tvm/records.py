@@ -93,7 +93,10 @@ def _is_for(found: Target, wanted: Target | None) -> bool:
 
 
 def _check_target(database: Database, workload: Workload, target: tvm.target.Target, graph: Graph) -> None:
-    """TVM's queries give a workload's fastest record, whatever target they ask for."""
+    """Refuse a record for a second kind of target.
+
+    TVM's queries give a workload's fastest record, whatever target they ask for.
+    """
     for other in (record.target for record in database.get_top_k(workload, 1) if record.target is not None):
         where = f"This database already holds {task_label(graph.key, graph)} for"
         if other.kind.name != target.kind.name:

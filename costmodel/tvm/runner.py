@@ -31,7 +31,10 @@ from costmodel.tvm.workloads import arguments
 
 
 class _Job(NamedTuple):
-    """`arrays` are the kernel's arguments; those at the positions `outputs` hold what it should write there."""
+    """One kernel to check and time.
+
+    `arrays` are the kernel's arguments; those at the positions `outputs` hold what it should write there.
+    """
 
     artifact: str
     device: str

@@ -19,7 +19,7 @@ from costmodel.tvm.targets import reason
 
 
 class Workload(NamedTuple):
-    """`blocks` gives the positions of each operation's blocks under the function's root."""
+    """A graph as a TVM module. `blocks` gives the positions of each operation's blocks under the function's root."""
 
     module: tvm.IRModule
     blocks: dict[Operation, list[int]]
@@ -103,7 +103,10 @@ def _label(axis: Axis) -> str:
 
 
 def _expressions(roots: tuple[Expr, ...], values: dict[int, Any], tensors: dict[Tensor, te.Tensor]) -> list[Any]:
-    """`values` holds TVM's expression for each node translated so far, by identity; at first, for the variables."""
+    """Translate expressions to TVM's.
+
+    `values` holds TVM's expression for each node translated so far, by identity; at first, for the variables.
+    """
     for node in walk(*roots):
         if id(node) in values:
             continue

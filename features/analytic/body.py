@@ -22,7 +22,7 @@ def power(log: Array) -> Array:
 
 
 def step(x: ArrayLike) -> Array:
-    """0 up to 0 and 1 from 1 on."""
+    """A ramp: 0 up to 0, and 1 from 1 on."""
     return jnp.clip(x, 0.0, 1.0)
 
 
@@ -34,7 +34,7 @@ def chunks(amount: Array, size: ArrayLike) -> Array:
 
 
 def inner_sum(values: Array) -> Array:
-    """At each loop, the sum over the loops strictly inside it."""
+    """The sum, at each loop, over the loops strictly inside it."""
     inside = jnp.triu(jnp.ones((len(values), len(values))), 1)  # on two axes, the gradient needs no transposition
     return jnp.dot(inside, values.reshape(len(values), -1), precision="highest").reshape(values.shape)
 

@@ -13,7 +13,8 @@ from costmodel.features.core.nests import LARGEST, Nests, gradient_stored
 from costmodel.lowering.tabulation.walks import WARP
 
 PER = 256.0
-"""Work is given for this many `turns`: the iterations of the store that one core would run, were they shared evenly."""
+"""Work is given for this many trips: the iterations of the store that one core would run, were they shared evenly.
+The column of those is named `turns` in stored models and data sets."""
 
 _FAR_STRIDE = 4096.0
 _LOOPS = ("inner0", "inner1", "inner2", "rolled0", "rolled1")
@@ -66,13 +67,13 @@ def extract(nests: Nests, machine: Mapping[str, ArrayLike]) -> Float[Array, "col
     kind, module = ("gpu", gpu) if is_gpu else ("cpu", cpu)
     body = Body(nests, machine["cache_line_bytes"], module.COMPILER_UNROLLS)
     quantities, work = module.describe(body, machine)
-    turns = body.iterations / machine["cores"] / (WARP if is_gpu else 1)
-    longest = jnp.where(nests.mask, turns, 0.0).max(0)
-    found = _common(body) | quantities | {f"{kind}.{name}": PER * value / turns for name, value in work.items()}
-    found |= {"gpu": is_gpu, "clock_ghz": machine["clock_ghz"], "turns": PER * turns, "share": PER * turns / longest}
+    trips = body.iterations / machine["cores"] / (WARP if is_gpu else 1)
+    longest = jnp.where(nests.mask, trips, 0.0).max(0)
+    found = _common(body) | quantities | {f"{kind}.{name}": PER * value / trips for name, value in work.items()}
+    found |= {"gpu": is_gpu, "clock_ghz": machine["clock_ghz"], "turns": PER * trips, "share": PER * trips / longest}
     if is_gpu:
         found |= {f"whole.{name}": PER * (work[name] * nests.mask).sum(0) / longest for name in _OVERLAPPING}
-    columns = [jnp.broadcast_to(jnp.asarray(found.get(name, 0.0), jnp.float32), turns.shape) for name in NAMES]
+    columns = [jnp.broadcast_to(jnp.asarray(found.get(name, 0.0), jnp.float32), trips.shape) for name in NAMES]
     return jnp.log1p(jnp.clip(gradient_stored(jnp.stack(columns)), 0.0, LARGEST)) / math.log(2)
 
 

@@ -46,7 +46,8 @@ def _log2(x: ArrayLike) -> Array:
 
 
 def _simulated_warp(body: Body, threads: Array, width: int) -> tuple[Array, Array]:
-    """For the middle warp of a block, lane by lane: its shared-memory turns over the fewest possible, and its sectors.
+    """Simulate the middle warp of a block lane by lane: its shared-memory transactions over the fewest possible, and
+    its sectors.
 
     Shared memory serves 32 lanes at a time, or 16 with elements of eight bytes.
     """

@@ -82,7 +82,10 @@ def first(sketches: Sketches) -> Sketch:
 
 
 def over_knobs(kernel: Kernel, sketches: Sketches, knobs: ArrayLike | Sequence[Any]) -> Any:
-    """For one sketch, `knobs` is `[..., knob]`. For several it is `[sketch, ..., knob]`, padded to the most knobs."""
+    """Apply a kernel to knobs of any batch shape.
+
+    For one sketch, `knobs` is `[..., knob]`. For several it is `[sketch, ..., knob]`, padded to the most knobs.
+    """
     knobs = np.asarray(knobs, np.float32) if isinstance(knobs, np.ndarray) else jnp.asarray(knobs, jnp.float32)
     if isinstance(sketches, Sketch):
         _check(knobs.shape, len(sketches.knobs))

@@ -18,7 +18,7 @@ Scorer = Callable[[Any, Float[Array, "knob N"]], Float[Array, " N"]]
 
 
 def in_blocks(scorer: Scorer, arrays: Any, knobs: Float[Array, "knob N"]) -> Float[Array, " N"]:
-    """`scorer(arrays, knobs)`."""
+    """Compute `scorer(arrays, knobs)` a block of schedules at a time."""
     count, total = knobs.shape
     blocks = -(-total // (128 if jax.default_backend() == "cpu" else 16384))
     if blocks < 2:
@@ -35,7 +35,10 @@ def _mapped(scorer: Scorer, arrays: Any, knobs: Float[Array, "block knob N"]) ->
 
 @partial(_mapped.defjvp, symbolic_zeros=True)
 def _mapped_jvp(scorer: Scorer, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """If only the knobs move, each block's backward pass follows its forward one, and only the slopes are kept."""
+    """The derivative of a blocked batch.
+
+    If only the knobs move, each block's backward pass follows its forward one, and only the slopes are kept.
+    """
     leaves, tree = jax.tree.flatten(primals)
     moving = {n: leaf for n, leaf in enumerate(jax.tree.leaves(tangents)) if not isinstance(leaf, SymbolicZero)}
 

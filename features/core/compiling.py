@@ -26,12 +26,12 @@ _TRACED = ("features", "model", "lowering", "schedule", "npu")
 
 @functools.cache
 def jitted(function: Callable[..., Any], level: int, static: tuple[int, ...] = ()) -> Callable[..., Any]:
-    """`jit` at an optimisation level. 0 suits code that sees only a few schedules."""
+    """Jit a function at an optimisation level. Level 0 suits code that sees only a few schedules."""
     return jax.jit(function, static_argnums=static, compiler_options=_options(level))
 
 
 def quickly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jit` for calls from the host whose start matters more than their speed.
+    """Jit a function for calls from the host whose start matters more than their speed.
 
     The first argument is static, and its `repr` must say all that the trace depends on.
     """

@@ -90,7 +90,9 @@ def _chunks(parts: Iterable[FamilyTables], size: int) -> Iterator[list[FamilyTab
 
 
 def store_order(parts: Sequence[FamilyTables], stores: int) -> np.ndarray:
-    """`[schedule, stores]`: the row that holds each schedule's first store, its second and so on; then the padding."""
+    """The row that holds each schedule's first store, its second and so on, and then the padding, as `[schedule,
+    stores]`.
+    """
     order, stop = np.tile(np.arange(stores), (sum(part.size for part in parts), 1)), 0
     for part in parts:
         order[stop : (stop := stop + part.size), : part.bucket.stores] = part.field("place").argsort(0).T

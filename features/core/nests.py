@@ -88,12 +88,14 @@ class Nests:
 
     @cached_property
     def exists(self) -> Float[Array, "L S N"]:
-        """0 for a loop of extent 1 that is not bound to a thread, 1 from extent 2 on, and a slope between."""
+        """Whether each loop exists: 0 at extent 1 unless it is bound to a thread, 1 from extent 2 on, and a slope
+        between.
+        """
         return jnp.where(self.bound, 1.0, jnp.minimum(self.extent - 1, 1.0))
 
     @cached_property
     def sides(self) -> list[Float[Array, "L S B N"]]:
-        """`span`, dimension by dimension."""
+        """The span of each buffer's indices, dimension by dimension."""
         return [gradient_stored(side) for side in jnp.unstack(self.tables.span)]
 
     @cached_property
@@ -107,7 +109,7 @@ class Nests:
 
     @property
     def margins(self) -> Float[Array, "limit N"]:
-        """`log2(limit / use)` for each field of `limits.Usage`: negative past a GPU's limit, and 1 on a CPU."""
+        """The room left in each GPU limit, as `log2(limit / use)`: negative past the limit, and 1 on a CPU."""
         room = jnp.maximum(self.tables.allowance, 0.5) / jnp.maximum(self.tables.usage.max(1), 0.5)
         return jnp.where(self.tables.is_gpu, jnp.log2(room), 1.0)
 
@@ -134,7 +136,10 @@ gradient_stored.defjvps(lambda tangent, *_: stored(tangent))
 
 
 def pick(array: Array, *indices: Array) -> Array:
-    """`array[*indices]` for each schedule. The last axis of each index runs over the batch, or has length 1."""
+    """Index an array for each schedule, as `array[*indices]`.
+
+    The last axis of each index runs over the batch, or has length 1.
+    """
     flat = indices[0]
     for index, size in zip(indices[1:], array.shape[1:]):
         flat = flat * size + index

@@ -129,7 +129,10 @@ def _execute(op: Int[Array, "lane 1"], real: Array, whole: Array) -> tuple[Array
 
 
 def _slopes(op: Array, a: Array, b: Array, c: Array) -> Array:
-    """Of the unrounded instructions, by each operand. At a kink they lean towards the tilings that divide."""
+    """The slopes of the unrounded instructions, by each operand.
+
+    At a kink they lean towards the tilings that divide.
+    """
     zero, divisor = jnp.zeros_like(a), jnp.maximum(b, 1.0)
     shrink = jnp.where((a <= 0) | (a >= divisor * (1 - 1e-6)), 1 / divisor, 0)
     first = jnp.where(op == tape.MIN, a < b * (1 - 1e-6), a > b).astype(a.dtype)

@@ -75,7 +75,7 @@ def test_a_sketchs_tables_give_what_each_schedules_own_tables_do(recorded, gpu):
         each for each in schedules + [random_schedule(seed) for seed in range(40)] if each.sketch.target.gpu == gpu
     ]
     bucket, hardware = covering(tables_of(each.sketch).bucket for each in schedules), "v100" if gpu else "epyc-zen3"
-    folded, mask = featurize_schedules(
+    concrete, mask = featurize_schedules(
         EVERYTHING, schedules, [1.0] * len(schedules), cm.load_hardware(hardware)
     ).padded()
 
@@ -84,7 +84,7 @@ def test_a_sketchs_tables_give_what_each_schedules_own_tables_do(recorded, gpu):
 
     # Work is counted for 256 iterations, and float32 leaves some 1e-5 of an operation in each where there is none.
     slack = np.array([16 * name.startswith(("analytic.cpu.", "analytic.gpu.")) for name in EVERYTHING.names])
-    for schedule, expected, keep in zip(schedules, folded, mask):
+    for schedule, expected, keep in zip(schedules, concrete, mask):
         rows, real, valid = in_chunks(
             kernel, tables_of(schedule.sketch).padded(bucket), np.array([schedule.knobs]), chunk=1
         )

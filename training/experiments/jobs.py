@@ -193,7 +193,9 @@ def _model(job: Job, progress: Progress | None) -> Model:
 
 
 def _judged(test: Dataset, scores: np.ndarray) -> dict[str, Any]:
-    """`eval`'s figures, the top-k score by k, and some `points`: score and log speed, less their task's medians."""
+    """A run's figures: those of `eval`, the top-k score by k, and some `points` (score and log speed, less their task's
+    medians).
+    """
     top, points = [], [np.zeros((0, 2))]
     for _, own, times in metrics.timed_tasks(test, scores):
         if len(times) >= metrics.MIN_RECORDS and times.min() < times.max():

@@ -85,7 +85,7 @@ class ExperimentLogs:
 
 
 def _targets(paths: Sequence[str]) -> list[str]:
-    """That of the first record in each folder."""
+    """The target of the first record in each folder."""
     some = {Path(path).parent: path for path in paths if os.path.getsize(path)}.values()
     return [record.target.text for path in some for record in read_log(path, skip=lambda _: None, max_lines=1)]
 

@@ -18,7 +18,7 @@ Grid = dict[tuple[str, str, int], Job]
 
 @dataclass(frozen=True)
 class Plan:
-    """`logs` gives a data set's "train", "test" or "logs", by the set's name."""
+    """Makes an experiment's jobs. `logs` gives a data set's "train", "test" or "logs", by the set's name."""
 
     experiment: Experiment
     recipes: dict[str, Recipe]

@@ -47,7 +47,10 @@ class Start(Config, frozen=True, kw_only=True):
 
 
 class Variant(Config, frozen=True, kw_only=True):
-    """`features`, `network` and `training` override the recipe's keys. Without `data`, it runs on every data set."""
+    """One way of training and scoring.
+
+    `features`, `network` and `training` override the recipe's keys. Without `data`, it runs on every data set.
+    """
 
     method: Literal["network", "xgboost", "random"] = "network"
     recipe: str | None = None

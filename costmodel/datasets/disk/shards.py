@@ -32,7 +32,10 @@ def damaged(path: Path, reason: object) -> DamagedError:
 
 
 class Shard(msgspec.Struct, frozen=True):
-    """`tasks` are workload keys and targets, in the order that the records number them."""
+    """The description of one shard.
+
+    `tasks` are workload keys and targets, in the order that the records number them.
+    """
 
     name: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")]
     records: _Count
@@ -54,7 +57,7 @@ class Shard(msgspec.Struct, frozen=True):
         return folder / f"{self.name}.rows.npy", folder / f"{self.name}.records.npy"
 
     def read(self, folder: Path, log: str, stored: Features) -> Dataset:
-        """Its records are read now, and its rows only as they are asked for."""
+        """Open the shard as a data set. Its records are read now, and its rows only as they are asked for."""
         rows, path = self.paths(folder)
         try:
             records = np.array(_mapped(path, _RECORD, (self.records,)), RECORD)

@@ -25,7 +25,7 @@ VERSION = 1
 
 
 class Description(msgspec.Struct):
-    """`complete` is false from the start of an update to its end."""
+    """The contents of a data set's description file. `complete` is false from the start of an update to its end."""
 
     version: int
     features: Features
@@ -87,7 +87,7 @@ class DatasetFolder:
         _write(self.folder / files.DATASET, Description(VERSION, features, complete))
 
     def numbers(self) -> list[int]:
-        """Of the entries, in the order in which their logs were added."""
+        """The entries' numbers, in the order in which their logs were added."""
         stems = (path.stem for path in (self.folder / "logs").glob("*.entry"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
@@ -179,5 +179,5 @@ def _read(path: Path, kind: type[T]) -> T:
 
 
 def _write(path: Path, value: msgspec.Struct) -> None:
-    """Through `json`, which unlike msgspec can spell a file name that is not UTF-8."""
+    """Write a struct with `json`, which unlike msgspec takes a file name that is not UTF-8."""
     files.write(path, json.dumps(msgspec.to_builtins(value)) + "\n")

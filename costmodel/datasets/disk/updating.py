@@ -27,7 +27,9 @@ class _Due(NamedTuple):
 
 
 class Update:
-    """Making one finds what is out of date, and changes nothing. Use it inside `files.claimed`.
+    """One update of a data set.
+
+    Making one finds what is out of date, and changes nothing. Use it inside `files.claimed`.
 
     The logs are those `named` and, unless they are to be pruned, those that the data set has. One that is gone keeps
     its features. `hardware` is for the named logs, or for all if none is; the others keep what they were given.

@@ -40,7 +40,7 @@ def find_logs(logs: Paths, lists: Paths = None) -> list[str]:
 
 
 def paths_among(*items: Any) -> list[PathLike]:
-    """Of arguments that may be paths, lists or objects, the paths."""
+    """The paths among arguments that may be paths, lists or other objects."""
     return [each for item in items for each in listed(item) if isinstance(each, str | os.PathLike)]
 
 

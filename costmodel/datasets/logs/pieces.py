@@ -78,6 +78,6 @@ def _size(path: str) -> int:
 
 
 def _workers(paths: Sequence[str]) -> int:
-    """None for a little data, since a worker takes a third of a second to start."""
+    """The number of workers to start. A little data gets none, since a worker takes a third of a second to start."""
     cores = usable_cores() if may_start_processes() else 1
     return 0 if sum(map(_size, paths)) < _SMALL_BYTES or cores < 2 else min(cores, 16)

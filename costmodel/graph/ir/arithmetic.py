@@ -32,7 +32,7 @@ _ON_TRUTHS = {"&": "and", "|": "or", "^": "!="}
 
 
 def operate(op: str, left: Any, right: Any) -> Expr:
-    """`op` is one of Python's binary operators, `min`, `max`, `truncdiv` or `truncmod`.
+    """Apply one of Python's binary operators, `min`, `max`, `truncdiv` or `truncmod`.
 
     >>> from costmodel import te
     >>> x = te.placeholder((4,), "uint8", "x")
@@ -63,7 +63,10 @@ def operate(op: str, left: Any, right: Any) -> Expr:
 
 
 def operands(op: str, left: Any, right: Any) -> tuple[Expr, Expr]:
-    """Both at their common type. A number takes the other's type, and is refused if that cannot hold it."""
+    """Convert two operands to their common type.
+
+    A number takes the other's type, and is refused if that cannot hold it.
+    """
     for number, other in ((left, right), (right, left)):
         if isinstance(number, numbers.Integral) and not _takes(other, number):
             other = as_expr(other)
@@ -99,7 +102,7 @@ def truth(value: Any) -> Expr:
 
 
 def as_index(value: Any) -> Expr:
-    """In an index, `/` between integers rounds towards zero."""
+    """Convert a value to an index, in which `/` between integers rounds towards zero."""
     value = as_expr(value)
     if value.dtype != "float64":
         return value
@@ -135,7 +138,7 @@ def _typed(value: Any, other: Any) -> Any:
 
 
 def _compared(op: str, left: Any, right: Any) -> Expr:
-    """By value, whatever the types."""
+    """Compare two operands by value, whatever their types."""
     for number, other, sides in ((left, right, (left, 0)), (right, left, (0, right))):
         if isinstance(number, numbers.Integral) and not _takes(other, int(number)):
             return binary(op, *((int(side) > 0) - (int(side) < 0) for side in sides))

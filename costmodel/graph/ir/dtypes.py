@@ -31,7 +31,7 @@ def is_float(dtype: str) -> bool:
 
 
 def is_signed(dtype: str) -> bool:
-    """Of an integer type."""
+    """Whether an integer type is signed."""
     return dtype.startswith("int")
 
 

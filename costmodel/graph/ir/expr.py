@@ -163,7 +163,10 @@ class Cast(Expr):
 
 
 class Select(Expr):
-    """`args` are a condition and two values. If `lazy`, only the chosen one is evaluated (`if_then_else`)."""
+    """A choice between two values.
+
+    `args` are a condition and two values. If `lazy`, only the chosen one is evaluated (`if_then_else`).
+    """
 
     __slots__ = ("lazy",)
 
@@ -202,7 +205,7 @@ class Load(Expr):
 
 
 def as_expr(value: Any, like: str | None = None) -> Expr:
-    """`value` as an expression. A Python number takes the type `like` where that can hold it."""
+    """Convert a value to an expression. A Python number takes the type `like` where that can hold it."""
     if isinstance(value, Expr):
         return value
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
@@ -232,7 +235,7 @@ def cast(dtype: str, value: Any) -> Expr:
 
 
 def unify(a: Any, b: Any) -> tuple[Expr, Expr]:
-    """Both operands at their common type."""
+    """Convert two operands to their common type."""
     a = as_expr(a, None if isinstance(b, numbers.Real) else as_expr(b).dtype)
     b = as_expr(b, a.dtype)
     if a.dtype == b.dtype:

@@ -13,7 +13,7 @@ Box = Mapping[Expr, Interval]
 
 
 def intervals(roots: Iterable[Expr], box: Box) -> dict[Expr, Interval]:
-    """For every node that is not of a floating-point type."""
+    """The range of every node that is not of a floating-point type."""
     found: dict[Expr, Interval] = {}
     for node in walk(*roots):
         if isinstance(node, Axis):

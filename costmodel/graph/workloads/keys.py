@@ -26,7 +26,9 @@ def is_hash(name: str) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def canonical(key: str) -> str:
-    """Equal for two spellings of one workload. After a hash, TVM has written the shapes both flat and nested.
+    """The form of a workload key that is equal for all its spellings.
+
+    After a hash, TVM has written the shapes both flat and nested.
 
     >>> canonical('["' + "f" * 32 + '", [1, 128], [128]]')[35:]
     ',1,128,128]'

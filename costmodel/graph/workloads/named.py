@@ -44,7 +44,7 @@ def workload(name: str, /, *args: Any, **kwargs: Any) -> Graph:
 
 
 def full_name(name: str) -> str:
-    """As a key has it."""
+    """A workload's name as its key has it."""
     known = functions()
     if name not in known and LIBRARY + name not in known:
         names = [key.removeprefix(LIBRARY) for key in known]

@@ -35,7 +35,7 @@ def matmul(
     dtype: str = "float32", bias: bool = False, activation: str | None = None,
     out_dtype: str | None = None,
 ) -> list[Tensor]:  # fmt: skip
-    """`A[n, k] @ B[k, m]`. Here and below, products are made and summed in `out_dtype`.
+    """The matrix product `A[n, k] @ B[k, m]`. Here and below, products are made and summed in `out_dtype`.
 
     By default that is int32 for 8- and 16-bit integers, and else `dtype`.
     """
@@ -49,7 +49,7 @@ def dense(
     dtype: str = "float32", bias: bool = False, activation: str | None = None,
     out_dtype: str | None = None,
 ) -> list[Tensor]:  # fmt: skip
-    """`data[n, k] @ weight[m, k].T`."""
+    """A fully connected layer, `data[n, k] @ weight[m, k].T`."""
     a, b = te.placeholder((n, k), dtype, "data"), te.placeholder((m, k), dtype, "weight")
     r = te.reduce_axis((0, k), "k")
     out = te.compute((n, m), lambda i, j: te.sum(_times(a[i, r], b[j, r], out_dtype), r), "dense", attrs=_packable(b))
@@ -61,7 +61,7 @@ def batch_matmul(
     dtype: str = "float32", bias: bool = False, activation: str | None = None,
     out_dtype: str | None = None,
 ) -> list[Tensor]:  # fmt: skip
-    """`A[batch, n, k] @ B[batch, k, m]`, or with `transpose_b` from `B[batch, m, k]`."""
+    """The batched product `A[batch, n, k] @ B[batch, k, m]`; with `transpose_b`, from `B[batch, m, k]`."""
     lhs = te.placeholder((batch, n, k), dtype, "A")
     rhs = te.placeholder((batch, m, k) if transpose_b else (batch, k, m), dtype, "B")
     r = te.reduce_axis((0, k), "k")
@@ -93,7 +93,7 @@ def conv3d(
     dtype: str = "float32", bias: bool = False, activation: str | None = None,
     out_dtype: str | None = None,
 ) -> list[Tensor]:  # fmt: skip
-    """As `conv2d`, over three axes, in NDHWC or NCDHW."""
+    """A convolution over three axes, in NDHWC or NCDHW. The arguments are those of `conv2d`."""
     window = _Window((d, h, w), kernel, stride, padding, dilation, layout)
     return _finish(*_convolve(window, n, ci, co, groups, dtype, out_dtype, "conv3d"), window.channel, bias, activation)
 

@@ -42,7 +42,7 @@ class Cells:
 
 
 def order_of(nest: Nest) -> Order:
-    """For a nest that is not a family's. Blocks are listed by their first store."""
+    """The order of the blocks of one schedule's nest, by their first store."""
     order: Order = {}
     for place, (block, _) in enumerate(nest.stores()):
         order[block] = place, order[block][1] if block in order else place
@@ -50,7 +50,10 @@ def order_of(nest: Nest) -> Order:
 
 
 def cells_of(state: State, nest: Nest, order: Order, target: Target, analytic: bool) -> Cells:
-    """Without `analytic`, the fields that TVM's columns do not need are left blank, which saves time."""
+    """Compute a nest's table cells.
+
+    Without `analytic`, the fields that TVM's columns do not need are left blank, which saves time.
+    """
     by_block = {block: rows_of(block) for block in order}
     rows = [row for group in by_block.values() for row in group]
     depth, stores = max(1, *(len(row.loops) for row in rows)), len(rows)
@@ -108,7 +111,7 @@ def _fill_store(cells: Cells, row: Row, n: int) -> None:
 
 def _fill_buffers(cells: Cells, nest: Nest, row: Row, n: int, analytic: bool) -> None:
     depth, stores, buffers, *_ = cells.bucket
-    values, start, plane = cells.values, cells.start, stores * buffers
+    values, start, pitch = cells.values, cells.start, stores * buffers
     innermost = {loop.kind: loop for loop in row.loops}
     threads = next((innermost[kind] for kind in THREADS if kind in innermost), None)
     for at, (tensor, accesses) in enumerate(row.accesses.items(), n * buffers):
@@ -117,16 +120,16 @@ def _fill_buffers(cells: Cells, nest: Nest, row: Row, n: int, analytic: bool) ->
         allocated = [span.size for span in producer.region] if producer else shape
         scope = "global" if not producer else producer.scope if producer.scope in SCOPES else "local"
         cells.set(at, element_bytes=bytes_of(tensor.dtype), loads=row.reads[tensor], scope=SCOPES.index(scope))
-        cells.put("shape", at, plane, shape)
-        cells.put("allocated", at, plane, allocated)
+        cells.put("shape", at, pitch, shape)
+        cells.put("allocated", at, pitch, allocated)
         for dim, indices in enumerate(zip(*accesses)):
-            cells.put("span", dim * depth * plane + at, plane, access.spans(list(dict.fromkeys(indices)), depth))
+            cells.put("span", dim * depth * pitch + at, pitch, access.spans(list(dict.fromkeys(indices)), depth))
         for level, (flag, stride) in access.strides(accesses, shape).items():
-            values[start["uses"] + level * plane + at], values[start["stride"] + level * plane + at] = flag, stride
+            values[start["uses"] + level * pitch + at], values[start["stride"] + level * pitch + at] = flag, stride
         if not analytic:
             continue
         for loop, (reach, step) in walks.walk(accesses[0], allocated).items():
-            cells.set(loop.depth * plane + at, reach=reach, step=step)
+            cells.set(loop.depth * pitch + at, reach=reach, step=step)
         if at == n * buffers:
             period: Value = 0
             for loop in (loop for loop in row.loops if loop.kind == Kind.PARALLEL):  # the innermost that exists
@@ -135,10 +138,10 @@ def _fill_buffers(cells: Cells, nest: Nest, row: Row, n: int, analytic: bool) ->
             cells.set(n, period=period)
         if threads:
             vector = innermost.get(Kind.VECTORIZE)
-            cells.put("warp", at, plane, [walks.warp_span(index, threads, vector) for index in accesses[0]])
+            cells.put("warp", at, pitch, [walks.warp_span(index, threads, vector) for index in accesses[0]])
             digits = walks.thread_digits(accesses[0], allocated, threads)
             for name, part in zip(("lane_below", "lane_extent", "lane_step"), digits):
-                cells.put(name, at, plane, part)
+                cells.put(name, at, pitch, part)
             cells.set(at, lanes=walks.warp_places(accesses[0], threads))
 
 

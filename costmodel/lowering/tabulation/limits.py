@@ -19,7 +19,10 @@ A = TypeVar("A")
 
 
 class Usage(NamedTuple, Generic[A]):
-    """`thread_mismatch` is 1 plus the most by which two bindings of one `threadIdx` differ."""
+    """What a GPU kernel uses, or may use, of each limit.
+
+    `thread_mismatch` is 1 plus the most by which two bindings of one `threadIdx` differ.
+    """
 
     threads: A
     shared_bytes: A
@@ -57,7 +60,7 @@ def scalarised(block: Block, counter: Counter) -> Value:
 
 
 def kernel_usage(root: Block, scalar: dict[Block, Value]) -> Usage[Value]:
-    """`scalar` holds `scalarised` for every block."""
+    """What one kernel uses of each limit. `scalar` holds `scalarised` for every block."""
     bound: dict[Kind, tuple[Value, Value]] = {}
     memory: dict[str, Value] = {"shared": 0, "local": 0}
     vector: Value = 0

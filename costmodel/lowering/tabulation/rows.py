@@ -15,7 +15,10 @@ from costmodel.schedule.rewrites import Running, stored_values
 
 @dataclass(eq=False)
 class Row:
-    """`accesses` holds each buffer's index lists, the written buffer first; `reads` counts its distinct loads."""
+    """The accesses of one store.
+
+    `accesses` holds each buffer's index lists, the written buffer first; `reads` counts its distinct loads.
+    """
 
     block: Block
     tensor: Tensor

@@ -24,7 +24,10 @@ Given = dict[str, Any]
 
 
 class SketchTables(NamedTuple):
-    """`program` computes registers from knobs, and `varying` names one for each varying cell."""
+    """The tables of one sketch, for any knobs.
+
+    `program` computes registers from knobs, and `varying` names one for each varying cell.
+    """
 
     bucket: Bucket
     varying: Any
@@ -39,7 +42,10 @@ class SketchTables(NamedTuple):
 
 
 class FamilyTables(NamedTuple):
-    """`cells` names a row of `values`, which is `[value, schedule]`, for each cell."""
+    """The tables of a family's schedules.
+
+    `cells` names a row of `values`, which is `[value, schedule]`, for each cell.
+    """
 
     bucket: Bucket
     cells: np.ndarray
@@ -59,7 +65,10 @@ class FamilyTables(NamedTuple):
 
 
 class ScheduleTables(NamedTuple):
-    """`cells` is `[cell, schedule]`. Each schedule has tables of its own, so they may be of any structure and task."""
+    """The tables of a batch of schedules.
+
+    `cells` is `[cell, schedule]`. Each schedule has tables of its own, so they may be of any structure and task.
+    """
 
     bucket: Bucket
     cells: Any

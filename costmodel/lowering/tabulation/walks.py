@@ -45,7 +45,10 @@ def _steps(index: Index) -> list[tuple[Loop, Value, Value]]:
 
 
 def _least(options: list[tuple[Value, Value]]) -> Value:
-    """Of the steps that are present. A lone one always counts, so a tile of 1 already has the step of a larger one."""
+    """The least of the steps that are present.
+
+    A lone one always counts, so a tile of 1 already has the step of a larger one.
+    """
     if len(options) == 1:
         return options[0][1]
     least: Value = _FAR

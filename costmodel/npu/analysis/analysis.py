@@ -17,7 +17,10 @@ LARGEST = 1 << 44
 
 
 class KernelAnalysis:
-    """`axes` is keyed by (band, position), and `bands` lists the axes of each band that has any."""
+    """The tiling analysis of one kernel.
+
+    `axes` is keyed by (band, position), and `bands` lists the axes of each band that has any.
+    """
 
     def __init__(self, kernel: BandKernel, chip: Chip) -> None:
         self.kernel, self.chip = kernel, chip

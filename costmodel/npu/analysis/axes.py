@@ -36,7 +36,9 @@ class Rule:
 
 @dataclass(eq=False)
 class TileAxis:
-    """`levels[1]` constrains the tile for UB and L1, and `levels[0]` that for the cube's memories.
+    """An axis that can be tiled.
+
+    `levels[1]` constrains the tile for UB and L1, and `levels[0]` that for the cube's memories.
 
     `marks` maps each mark to its values: tensors for `ALIGN_DMA` and `ALIGN_TRANSPOSE`, numbers for `MOD`, `SHIFT`,
     `MODSHIFT` and `DYNAMIC_BOUND`, and nothing for the others. `guarded` holds the ranges that guards narrow to.

@@ -16,7 +16,7 @@ from costmodel.npu.kernels.kernel import Key
 
 @dataclass(frozen=True)
 class CoreBounds:
-    """For one axis, given the tiles of the others.
+    """The bounds that the cores set on one axis's tile, given the tiles of the others.
 
     `stored_bytes` go to main memory for each of its iterations. Below the tile `least`, cores cannot share the work;
     below `low`, a core has too little; above `high`, some cores are idle. `pending` blocks are still to be tiled.

@@ -14,7 +14,7 @@ _WHOLE_IN_CONV = ("kh", "kw", "C0", "C0_in", "C0_out")
 
 
 class Strategies:
-    """`Strategies(...).apply()` constrains `axes` in place."""
+    """AKG's tiling strategies. `apply` constrains `axes` in place."""
 
     def __init__(self, kernel: BandKernel, axes: Mapping[Key, TileAxis], tensors: TensorMarks, chip: Chip) -> None:
         self.kernel, self.axes, self.tensors, self.chip = kernel, axes, tensors, chip

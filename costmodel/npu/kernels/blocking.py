@@ -25,7 +25,9 @@ def unblocked_axes(kernel: BandKernel) -> list[Key]:
 
 
 def in_blocks(kernel: BandKernel, size: int) -> BandKernel:
-    """`A[i, k]` becomes `A[i, k, i_in, k_in]`: the old loops count blocks, and new ones run within a block.
+    """Lay a product's operands out in the cube unit's blocks.
+
+    `A[i, k]` becomes `A[i, k, i_in, k_in]`: the old loops count blocks, and new ones run within a block.
 
     An extent that `size` does not divide is padded.
     """

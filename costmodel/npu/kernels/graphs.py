@@ -18,7 +18,9 @@ _LAYOUTS = {(4, 1, 2): "NHWC", (4, 2, 3): "NCHW", (5, 1, 2): "NHWC1C0", (5, 2, 3
 
 
 class GraphReader:
-    """`kernel` is the result, and `loops` places each loop of the graph on one of its axes.
+    """Reads a graph as a kernel.
+
+    `kernel` is the result, and `loops` places each loop of the graph on one of its axes.
 
     Unless `fuse`, a nest ends after a reduction that is not a cube statement, so that the reduction can be cut.
     """
@@ -161,7 +163,7 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 
 def _only_pads(op: Operation) -> bool:
-    """It surrounds a tensor with a constant, which the copy to the chip does on the way."""
+    """Whether an operation only surrounds a tensor with a constant, which the copy to the chip does on the way."""
     if len(op.body) != 1 or op.reducer or len(op.loads) != 1 or not isinstance(op.body[0], Select):
         return False
     _, inside, fill = op.body[0].args

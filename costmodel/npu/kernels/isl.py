@@ -15,7 +15,10 @@ _KEYS |= {"permutable", "sequence", "set"}
 
 @dataclass
 class Tree:
-    """`variables` names each statement's loops; `places[statement][band]` gives the loop of each, by position."""
+    """What an isl schedule tree holds.
+
+    `variables` names each statement's loops; `places[statement][band]` gives the loop of each, by position.
+    """
 
     loops: list[BandLoop] = field(default_factory=list)
     variables: dict[str, list[str]] = field(default_factory=dict)

@@ -105,7 +105,7 @@ class Conv(Config, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Statement:
-    """`write = f(reads)` inside `loops`, which are keyed by variable.
+    """One statement, `write = f(reads)`, inside `loops`, which are keyed by variable.
 
     `operands` are A and B of a cube statement. `bounds` are its guards, as (variable, least, greatest), and `lookup`
     says that a guard has the form `T[x] == v`.
@@ -168,7 +168,10 @@ class Constraint(Config, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class BandKernel:
-    """`statements` are in program order, and empty for a tree without accesses. `limits` bound symbolic sizes."""
+    """A kernel as bands of loops.
+
+    `statements` are in program order, and empty for a tree without accesses. `limits` bound symbolic sizes.
+    """
 
     name: str
     loops: tuple[BandLoop, ...]

@@ -19,7 +19,10 @@ def statement_of(
     operands: tuple[Load, ...] = (),
     tensor_name: Callable[[Tensor], str] = lambda tensor: tensor.name,
 ) -> Statement:
-    """`write = value` where `guard` holds. Variables that are not among `loops` are symbolic sizes."""
+    """Make the statement `write = value` where `guard` holds.
+
+    Variables that are not among `loops` are symbolic sizes.
+    """
 
     def access(load: Load) -> Access:
         return Access(tensor_name(load.tensor), tuple(_index(arg, loops) for arg in load.args))
@@ -39,7 +42,7 @@ def statement_of(
 
 
 def factors(term: Expr) -> tuple[Load, ...]:
-    """`A[...]` and `B[...]` if `term` is their product, casts aside; else nothing."""
+    """The two loads whose product `term` is, casts aside; empty if it is no such product."""
     term = _uncast(term)
     sides = [_uncast(side) for side in term.args] if isinstance(term, Binary) and term.op == "*" else []
     loads = tuple(side for side in sides if isinstance(side, Load))

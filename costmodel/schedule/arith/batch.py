@@ -57,7 +57,7 @@ class Vector:
 
 
 class Vectors:
-    """`knobs` is `[schedule, knob]`.
+    """Arithmetic on vectors, with a number for each schedule. `knobs` is `[schedule, knob]`.
 
     A result that is the same for every schedule becomes an int, and equal vectors are one object. So lowering drops
     the loops, terms and guards that none of these schedules has.
@@ -69,7 +69,7 @@ class Vectors:
     """
 
     def __init__(self, knobs: np.ndarray) -> None:
-        self.size, self.folded = len(knobs), len(knobs) == 1
+        self.size, self.concrete = len(knobs), len(knobs) == 1
         self._knobs = iter(np.ascontiguousarray(knobs.T, np.float64))
         self._weights = _weights(self.size.bit_length())[: self.size]
         self._vectors: dict[float | bytes, Vector] = {}

@@ -40,7 +40,7 @@ class Arithmetic(Protocol):
     """Gives out a sketch's knobs in order, and does the work of this module's functions where an operand is unknown."""
 
     @property
-    def folded(self) -> bool:
+    def concrete(self) -> bool:
         """Whether every value is an int."""
 
     def knob(self, low: int) -> Value: ...

@@ -89,7 +89,7 @@ class Tape:
         self._known: dict[tuple[int, tuple[Value, ...]], Symbol] = {}
 
     @property
-    def folded(self) -> bool:
+    def concrete(self) -> bool:
         return not self.knobs
 
     def knob(self, low: int) -> Symbol:

@@ -91,7 +91,7 @@ def finish(sketch: Sketch, choose: Choose) -> None:
 
 
 def free_stages(sketch: Sketch) -> list[Stage]:
-    """Those that the rules left to be placed, readers first."""
+    """The stages that the rules left to be placed, readers first."""
     stages = reversed(looping(sketch.state).values())
     return [stage for stage in stages if not (stage.attach or rules.is_argument(sketch, stage) or _is_tiled(stage))]
 
@@ -109,7 +109,7 @@ def _enclosing(stage: Stage) -> list[Iterator]:
 
 
 def places(sketch: Sketch, stage: Stage) -> list[Iterator | str]:
-    """At the root, inlined, or under any loop that encloses all of the stage's consumers."""
+    """Where a stage may go: at the root, inlined, or under any loop that encloses all its consumers."""
     paths = [_enclosing(reader) + reader.loops for reader in rules.consumers(sketch, stage)]
     shared = [loops[0] for loops in itertools.takewhile(lambda loops: len(set(loops)) == 1, zip(*paths))]
     loops = []

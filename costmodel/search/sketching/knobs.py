@@ -61,7 +61,9 @@ def _lattice(groups: tuple[Group, ...], knobs: int) -> Lattice:
 
 
 def sample_knobs(sketch: Sketch, count: int, seed: int | np.random.Generator = 0) -> Knobs:
-    """`count` random rows of valid knobs: tiles divide their loops where they can, and the target's limits hold."""
+    """Draw `count` random rows of valid knobs: tiles divide their loops where they can, and the target's limits
+    hold.
+    """
     domain, rng = domain_of(sketch), np.random.default_rng(seed)
     knobs = domain.draw(count, rng)
     found = knobs[domain.fits(knobs)]

@@ -141,7 +141,7 @@ class Placer:
         return split
 
     def _answers(self, options: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """For each schedule, an answer to a question with so many options."""
+        """Draw each schedule's answer to a question with so many options."""
         answers = np.full(len(options), ABSENT)
         for count in (np.flatnonzero(np.bincount(options)[1:]) + 1).tolist():
             rows = np.flatnonzero(options == count)

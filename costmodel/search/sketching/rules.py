@@ -41,7 +41,7 @@ def is_argument(sketch: Sketch, stage: Stage) -> bool:
 
 
 def fresh(sketch: Sketch, name: str) -> str:
-    """`name`, primed until no knob has it."""
+    """Make a name that no knob has, by adding primes to `name`."""
     return fresh(sketch, name + "'") if any(knob.name == name for knob in sketch.knobs) else name
 
 
@@ -90,7 +90,9 @@ def needs_tiling(sketch: Sketch, stage: Stage) -> bool:
 
 
 def reduction_dominates(sketch: Sketch, stage: Stage, workers: int, least: int) -> bool:
-    """It may pay to share out a reduction: it is longer than `least`, or tiled with too few outputs for `workers`."""
+    """Whether it may pay to share out a reduction: it is longer than `least`, or tiled with too few outputs for
+    `workers`.
+    """
     outputs, length = math.prod(stage.op.shape), math.prod(axis.extent for axis in stage.op.reduce_axis)
     return outputs < length and outputs <= workers if needs_tiling(sketch, stage) else length > least
 

@@ -66,7 +66,7 @@ class Sampler:
         self._given = np.zeros(0, np.uint64)
 
     def sample(self, count: int) -> Sample:
-        """`count` valid schedules; fewer if the space seems to hold no more."""
+        """Draw `count` valid schedules; fewer if the space seems to hold no more."""
         parts: list[_Part] = []
         positions: list[np.ndarray] = []
         size, fresh = 0, 0.9
@@ -134,7 +134,7 @@ class Sampler:
         return self._tree[path]
 
     def _hashes(self, leaf: object, drawn: Drawn) -> np.ndarray:
-        """64 bits that stand for each schedule."""
+        """A 64-bit hash of each schedule."""
         salt = self._salts.setdefault((leaf, drawn.family.structure), len(self._salts))
         columns = np.column_stack([np.full(drawn.family.size, salt), *drawn[1:]]).astype(np.uint64)
         return columns @ _multipliers(columns.shape[1])
@@ -148,7 +148,7 @@ def _multipliers(count: int) -> np.ndarray:
 def sample_schedules(
     graph: Graph, target: Target | str, count: int, seed: Seed = 0, rules: Sequence[Rule] = ()
 ) -> list[Schedule]:
-    """`count` distinct, valid, random schedules of a graph; fewer only if it has about that few.
+    """Draw `count` distinct, valid, random schedules of a graph; fewer only if it has about that few.
 
     A schedule's sketch is built when it is first read. `Model.predict_schedules` does not read it.
     """

@@ -13,7 +13,10 @@ from costmodel.schedule.sketch import Sketch
 
 
 class Demands:
-    """One column for each limit of each kernel: its name, the amount used and the amount allowed."""
+    """What a sketch uses of its limits.
+
+    One column for each limit of each kernel: its name, the amount used and the amount allowed.
+    """
 
     def __init__(self, sketch: Sketch) -> None:
         rows = demands(lower(sketch.state), sketch.target) if sketch.target.gpu else []

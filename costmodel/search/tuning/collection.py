@@ -86,7 +86,7 @@ def fill(
 
 
 def _file_name(text: str) -> str:
-    """As TenSet names a log: without spaces and quotes. A name that no file could have gets a digest instead."""
+    """A log's file name as TenSet makes it, without spaces and quotes. A name that no file could have gets a digest."""
     name = re.sub("[ \"']", "", text)
     safe = re.sub(r"[^\w.,()\[\]+=-]", "_", name, flags=re.ASCII)[:200]
     return name if safe == name else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"

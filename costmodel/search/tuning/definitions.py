@@ -13,7 +13,7 @@ NAME, VERSION = ".definitions", 1
 
 
 class Digests(msgspec.Struct):
-    """`Graph.digest` by workload key."""
+    """The digests of the graphs that were timed in a folder, by workload key."""
 
     version: int = VERSION
     digests: dict[str, str] = {}

@@ -28,8 +28,10 @@ class Journal:
             self.records = list(read_log(path))
 
     def records_of(self, graph: Graph) -> list[Record]:
-        """Those of this graph as it is now defined. Any of another definition under its key go to a file of their own,
-        and come back with that definition."""
+        """The records of this graph as it is now defined.
+
+        Any of another definition under its key go to a file of their own, and come back with that definition.
+        """
         keys = list(graph.keys)
         if self.path:
             known = Digests.of(self.path.parent)
@@ -122,7 +124,9 @@ def _mend(path: Path) -> None:
 
 
 def _is_torn(line: bytes) -> bool:
-    """It starts as a record does, or is the zeros that a power cut leaves, but does not parse."""
+    """Whether a line was cut short: it starts as a record does, or is the zeros that a power cut leaves, but does not
+    parse.
+    """
     try:
         parse_record(line.decode("utf-8-sig", "replace"))
     except CostModelError:

@@ -113,7 +113,7 @@ def all_failed(tasks: Sequence[Trials]) -> str:
 
 
 def kernel_name(graph: Graph, several: bool) -> str:
-    """Of a task's C function."""
+    """The name of a task's C function."""
     main = max(graph.ops, key=lambda op: (len(op.reduce_axis), math.prod(op.shape) * bool(op.body)))
     label = re.sub("^[^a-z]+|[^a-z0-9_]", "", main.name.lower())[:40] or "kernel"
     return f"{label}_{hashlib.sha256(graph.key.encode()).hexdigest()[:8]}" if several else "kernel"

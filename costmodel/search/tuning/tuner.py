@@ -37,7 +37,7 @@ class Trials:
         self.barred: set[int] = set()  # earlier trials that break today's constraints: they teach, but cannot win
 
     def resume(self, records: Sequence[Record]) -> None:
-        """Of this task's records, take up those that are of this machine, and for a kernel with the same arguments."""
+        """Take up this task's earlier records, if they are of this machine and of a kernel with the same arguments."""
         graph, target, catalog = self.space.graph, self.space.target, Catalog([self.space.graph])
         layouts = (0, 1) if target.layout_rewrite == 1 else (target.layout_rewrite,)
         for record in records:
@@ -57,7 +57,7 @@ class Trials:
 
     @property
     def allowed_times(self) -> np.ndarray:
-        """Infinite too for a trial that is barred."""
+        """Seconds by trial; infinite for a failure, and for a trial that breaks the constraints."""
         times = self.times
         times[list(self.barred)] = math.inf
         return times

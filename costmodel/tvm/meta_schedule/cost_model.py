@@ -163,7 +163,7 @@ class _Learner(PyCostModel):
 
 
 class CostModel(_Learner):
-    """In place of "xgb" in MetaSchedule's tuners: `tune_tir(..., cost_model=CostModel("x86-metaschedule"))`.
+    """Our model, for MetaSchedule's tuners: `tune_tir(..., cost_model=CostModel("x86-metaschedule"))`.
 
     `model` is where it starts: a model or its file, trained on MetaSchedule's candidates, or the shipped one by
     that name. With none, it picks at random until two candidates of one task have been timed. It learns from every

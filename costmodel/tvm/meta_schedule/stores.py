@@ -18,7 +18,10 @@ _ITERATIONS = _THEIRS - 3
 
 
 def store_rows(context: meta_schedule.TuneContext, schedules: Sequence[tvm.s_tir.Schedule]) -> list[np.ndarray]:
-    """For each schedule an array [store, column]. It has no rows if nothing is stored, or if TVM cannot lower it."""
+    """Each schedule's features, as `[store, column]`.
+
+    There are no rows if nothing is stored, or if TVM cannot lower it.
+    """
     context = context_for("llvm") if context.target is None else context
     cores = max(int(context.target.attrs.get("num-cores", 1)), 1)
     return [

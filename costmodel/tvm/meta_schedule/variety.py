@@ -26,7 +26,10 @@ class Variety:
         self._rivals, self._scores = self._measured[:0], np.zeros(0)
 
     def crowding(self, matrices: Sequence[np.ndarray], scores: np.ndarray) -> np.ndarray:
-        """From 0, for a candidate unlike any other, to 1, for a copy. Each must have stores."""
+        """How closely each candidate resembles a better one: from 0, unlike any, to 1, a copy.
+
+        Each must have stores.
+        """
         points = self._placed(matrices)
         rivals, theirs = np.concatenate([self._rivals, points]), np.concatenate([self._scores, scores])
         ahead = (theirs > scores[:, None]) | (
