@@ -14,7 +14,15 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 class CostModelError(Exception):
-    """Bad input. The message says where the fault is and what to do about it."""
+    """Bad input. The message says where the fault is and what to do about it.
+
+    >>> import costmodel
+    >>> try:
+    ...     costmodel.workload("matmull")
+    ... except CostModelError as error:
+    ...     "Did you mean" in str(error)
+    True
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ class LocalPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        warnings.filterwarnings("ignore", "A worker (stopped|was restarted)")  # loky takes JAX's growth for a leak
         self._pool = loky.ProcessPoolExecutor(size, initializer=_follow, initargs=(os.getpid(),))
 
     def start(self, function: Callable[..., R], *arguments: Any) -> Pending[R]:

@@ -162,6 +162,13 @@ def extract_features(
     """Per-store features and the store mask, for real-valued knobs. Composes with `jit`, `vmap`, `grad` and `jacfwd`.
 
     `options` are `buffers` and `cache_line`. `feature_names` names the columns.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> sketch = costmodel.Sketch(graph)
+    >>> outer, inner = sketch.split(sketch.loops("matmul")[0], "rows")
+    >>> [array.shape for array in extract_features(sketch, [[2], [4]], "loop_block")]
+    [(2, 1, 42), (2, 1)]
     """
     features = features_named(sets, **options)
     kernel = partial(rows, features, machine_for(features, sketch, hardware))
@@ -169,7 +176,11 @@ def extract_features(
 
 
 def feature_names(sets: Sets = "ansor", **options: int) -> list[str]:
-    """The columns of these feature sets, in order."""
+    """The columns of these feature sets, in order.
+
+    >>> len(feature_names("ansor")), feature_names("loop_block")[0]
+    (164, 'loop_block.target')
+    """
     return features_named(sets, **options).names
 
 
@@ -192,5 +203,11 @@ def margins(sketch: Sketches, knobs: ArrayLike | Sequence[Any]) -> Float[Array, 
     """Differentiable `log2(limit / use)`, negative where a GPU limit is broken, and 1 on a CPU.
 
     In order: threads a block, shared bytes, local bytes, vector bytes, virtual threads, thread bindings' agreement.
+
+    >>> import costmodel
+    >>> sketch = costmodel.Sketch(costmodel.workload("matmul", n=4096, m=8, k=8), "cuda")
+    >>> sketch.bind(sketch.split(sketch.loops("matmul")[0], None)[1], "threadIdx.x")
+    >>> margins(sketch, [[256], [2048]])[:, 0].round().tolist()
+    [2.0, -1.0]
     """
     return over_knobs(limit_margins, sketch, knobs)

@@ -42,6 +42,11 @@ def collect(
     `tasks` are graphs or task files. What the logs already hold is kept and not measured again. Task files are copied
     to `network_info/`, and the machine's description goes to `hardware/<machine>.toml`. On the Ray cluster at `ray`,
     the tasks are shared out among its machines, each with a folder of its own.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> [task.records for task in collect(graph, "measured", count=2)]
+    [2]
     """
     if count < 0:
         raise CostModelError(f"Cannot collect {count} schedules a task. Give a count of 0 or more.")

@@ -42,6 +42,11 @@ def build_dataset(
     Only what is new or has changed is featurised. The data set keeps its other logs, unless `prune` is set, and its
     feature sets, unless `sets` names others; a new one has `analytic`. Returns its `sets`, `logs`, `records` and
     `bytes`, and how many logs this call `featurised` and `removed`.
+
+    >>> import costmodel
+    >>> tasks = costmodel.unpack_demo("data")
+    >>> [build_dataset("data/test", output="set", sets="loop_block", tasks=tasks)["featurised"] for _ in range(2)]
+    [1, 0]
     """
     load_plugins(plugins)
     store = DatasetFolder(folder := Path(output))

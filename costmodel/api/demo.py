@@ -22,6 +22,9 @@ def demo(folder: PathLike | None = None, seed: int = 0) -> dict[str, Any]:
     """Train on the bundled measurements, and return `evaluate`'s verdict on tasks that the model has not seen.
 
     With `folder`, the logs, the task file and the model stay there.
+
+    >>> demo()["pairwise"] > 0.7
+    True
     """
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(folder or scratch)
@@ -40,7 +43,11 @@ def demo(folder: PathLike | None = None, seed: int = 0) -> dict[str, Any]:
 
 
 def unpack_demo(folder: PathLike) -> Path:
-    """Write the bundled logs to `train/` and `test/` in `folder`, and return the path of their task file."""
+    """Write the bundled logs to `train/` and `test/` in `folder`, and return the path of their task file.
+
+    >>> unpack_demo("data").name, Path("data/train/train.json").exists()
+    ('tasks.pkl', True)
+    """
     places = {packed: Path(folder, packed.name.partition(".")[0], packed.stem) for packed in _DATA.glob("*.json.xz")}
     places[_DATA / "tasks.pkl.xz"] = tasks = Path(folder, "tasks.pkl")
     contents = {path: lzma.decompress(packed.read_bytes()) for packed, path in places.items()}

@@ -35,6 +35,14 @@ def experiment(
     The config's paths start at `data`, by default its own folder. `only` names the data sets and variants to run now.
     Finished work is kept in `cache`, by default inside `output`, and is not done again. Runs are made side by side in
     `processes` processes, by default one a core, or on the Ray cluster at `ray`.
+
+    >>> import costmodel
+    >>> tasks = costmodel.unpack_demo("data")
+    >>> _ = Path("data/one.toml").write_text(
+    ...     'seeds = [0]\\ndata.demo = { logs = "test", tasks = "tasks.pkl" }\\nvariants.chance.method = "random"'
+    ... )
+    >>> round(experiment("data/one.toml", "results", processes=1)["summary"][0]["pairwise"]["mean"], 1)
+    0.5
     """
     share_gpu()
     load_plugins(plugins)

@@ -27,6 +27,12 @@ def explain(
 
     `schedules` has an entry for each, `comparison` is None for one, and `notes` holds what a reader should know.
     `plot` names a .png, .svg or .pdf file for the roofline.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> schedule = costmodel.Sketch(graph).schedule()
+    >>> list(explain(schedule)["schedules"][0]["by_cause"])
+    ['compute', 'l1', 'l2', 'l3', 'memory', 'overhead']
     """
     named = {"first": schedule} | ({} if other is None else {"second": other})
     for each in named.values():

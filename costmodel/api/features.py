@@ -26,6 +26,11 @@ def featurize(
     `features` is `[record, store, column]` and `mask` `[record, store]`, all false for an invalid schedule. `names`
     names the columns. By record there are `file`, `line`, `task` (a number into `task_keys`) and `time` in seconds.
     `min_time` is each task's least time, and `normalized_throughput` that over the record's, or 0 if it has none.
+
+    >>> import costmodel
+    >>> tasks = costmodel.unpack_demo("data")
+    >>> featurize("data/test", tasks=tasks, sets="loop_block")["time"].shape
+    (512,)
     """
     if output is not None:
         files.check_output(output, "features")

@@ -20,6 +20,12 @@ def rank(model: PathLike | Model, logs: Logs = None, **reading: Unpack[Reading])
 
     A higher score is faster, and rank 1 is the best of its task. An invalid schedule has the score None and ranks last.
     An ensemble adds `uncertainty`. Measured times play no part.
+
+    >>> import costmodel
+    >>> tasks = costmodel.unpack_demo("data")
+    >>> rows = rank("x86", "data/test", tasks=tasks, hardware="epyc-zen3")
+    >>> len(rows), sum(row["rank"] == 1 for row in rows)
+    (512, 8)
     """
     return list(ranked(model, logs, **reading))
 

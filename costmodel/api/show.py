@@ -17,7 +17,13 @@ from costmodel.plugins import load_plugins
 def describe(
     paths: Paths, line: int | None = None, sets: Any = "ansor", **reading: Unpack[Reading]
 ) -> list[dict[str, Any]]:
-    """A dict for each task of a task file, or for each task of some logs; with `line`, one for that record."""
+    """A dict for each task of a task file, or for each task of some logs; with `line`, one for that record.
+
+    >>> import costmodel
+    >>> tasks = costmodel.unpack_demo("data")
+    >>> sum(task["records"] for task in describe("data/test"))
+    512
+    """
     load_plugins(reading.get("plugins"))
     given = listed(paths)
     task_files = [path for path in given if Path(path).suffix.lower() in (".pkl", ".pickle")]

@@ -54,6 +54,12 @@ def tune(
     With an `output` folder, each trial goes to its log at once, the trials already there count, and the kernels are
     written beside it. With no trials the result is the model's best guess, and nothing is built. Kernels are checked
     and timed on `inputs`, and on random arrays where that gives none.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> result = tune(graph, trials=2, method="evolution", evaluations=32)
+    >>> result.trials, result.best_ms > 0
+    (2, True)
     """
     start = time.perf_counter()
     if trials < 0 or evaluations < 1:

@@ -60,6 +60,12 @@ def c_source(schedule: Schedule, name: str = "kernel", hardware: Hardware | None
     """C for a CPU schedule: a function `name` of the graph's inputs, then its outputs.
 
     Vectors and register tiles are sized for `hardware`, by default this machine; the code is right on any.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> schedule = costmodel.Sketch(graph).schedule()
+    >>> "int product(" in c_source(schedule, "product").header
+    True
     """
     return generate(schedule, name, hardware)[0]
 

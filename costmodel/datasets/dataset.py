@@ -51,6 +51,13 @@ class Dataset:
     `records` is an array of `RECORD`, whose `file` and `task` index `files` and `tasks`. `rows` is `[row, column]`:
     an array, or anything that an array of row numbers can index. `hardware` is the machine that the features
     describe, if there is only one. `networks` are those that a split by network holds out.
+
+    >>> import costmodel
+    >>> tasks = costmodel.unpack_demo("data")
+    >>> data = costmodel.load_dataset("data/test", tasks=tasks, features="loop_block")
+    >>> rows, mask = data.padded()
+    >>> len(data), len(data.columns), rows.ndim
+    (512, 42, 3)
     """
 
     features: Features

@@ -40,7 +40,14 @@ _VERSIONS = ("v0.2", "v0.3", "v0.4", "v0.5", "v0.6")
 
 
 class Record(msgspec.Struct, frozen=True):
-    """A schedule's steps with its measured times in seconds. `error` indexes `ERRORS`; `line` counts from 1."""
+    """A schedule's steps with its measured times in seconds. `error` indexes `ERRORS`; `line` counts from 1.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> schedule = costmodel.Sketch(graph).schedule()
+    >>> Record.of(schedule, costs=[0.25, 0.75]).time
+    0.5
+    """
 
     key: str
     target: Target
@@ -196,6 +203,11 @@ def read_log(
     """The records of a log. A broken line is described to `skip`, or with `strict` stops the reading.
 
     As in TVM, the first `skip_lines` records are passed over, and then at most `max_lines` are read.
+
+    >>> import costmodel
+    >>> tasks = costmodel.unpack_demo("data")
+    >>> [record.line for record in read_log("data/test/test.json", skip_lines=1, max_lines=2)]
+    [2, 3]
     """
     if skip_lines < 0 or (max_lines or 0) < 0:
         raise CostModelError(f"Cannot skip {skip_lines} records and read {max_lines}. Give numbers of 0 or more.")
@@ -220,7 +232,15 @@ def _records(path: PathLike, strict: bool, skip: Callable[[str], None]) -> Itera
 
 
 def write_log(path: PathLike, records: Iterable[Record]) -> None:
-    """Write a v0.6 log, compressed if the name ends in `.gz` or `.xz`."""
+    """Write a v0.6 log, compressed if the name ends in `.gz` or `.xz`.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> schedule = costmodel.Sketch(graph).schedule()
+    >>> write_log("mine.json.gz", [Record.of(schedule, costs=[0.002])])
+    >>> next(read_log("mine.json.gz")).time
+    0.002
+    """
     data = "".join(record.to_json() + "\n" for record in records).encode()
     compress: dict[str, Callable[[bytes], bytes]] = {".gz": gzip.compress, ".xz": lzma.compress}
     files.write(path, compress.get(Path(path).suffix, bytes)(data))

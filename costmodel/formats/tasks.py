@@ -105,6 +105,10 @@ def read_tasks(path: PathLike) -> list[Task]:
     """The tasks of `all_tasks.pkl` (each of weight 1) or of a network's `.task.pkl`. Graphs are built on first use.
 
     A folder stands for its `all_tasks.pkl`, or else for all its task files.
+
+    >>> import costmodel
+    >>> len(read_tasks(costmodel.unpack_demo("data")))
+    32
     """
     if Path(path).is_dir():
         whole, every = Path(path, "all_tasks.pkl"), sorted(Path(path).glob("[!.]*.pkl"))

@@ -19,6 +19,11 @@ class Graph:
 
     `ops` lists every operation in the order by which a log's steps count stages. `key` is the workload key that
     logs name the graph by; without one it is a digest of the graph, followed by the arguments' shapes.
+
+    >>> from costmodel import te
+    >>> a = te.placeholder((4,), name="a")
+    >>> Graph([a, te.compute((4,), lambda i: a[i] + 1, name="b")]).flops
+    4
     """
 
     def __init__(self, tensors: Sequence[Tensor] | Tensor, key: str | None = None) -> None:

@@ -12,7 +12,16 @@ registered: dict[str, Callable[..., Any]] = {}
 
 
 def register_workload(name: Any, function: Callable[..., Any] | None = None, override: bool = True) -> Any:
-    """Register a function that returns a graph's tensors, under its own name or a given one. Use it as a decorator."""
+    """Register a function that returns a graph's tensors, under its own name or a given one. Use it as a decorator.
+
+    >>> from costmodel import te, workload
+    >>> @register_workload
+    ... def doubled(n):
+    ...     a = te.placeholder((n,))
+    ...     return [a, te.compute((n,), lambda i: 2 * a[i])]
+    >>> workload("doubled", n=8).key
+    '["doubled", 8]'
+    """
     if callable(name):
         name, function = name.__name__, name
     if function is None:

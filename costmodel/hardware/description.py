@@ -23,7 +23,11 @@ Rate = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Hardware(config.Config, frozen=True, kw_only=True):
-    """A machine. On a GPU a core is a multiprocessor and a vector is a warp."""
+    """A machine. On a GPU a core is a multiprocessor and a vector is a warp.
+
+    >>> Hardware(name="mine", cores=4, clock_ghz=2.5).parameters()["cores"]
+    4.0
+    """
 
     name: str
     kind: Literal["cpu", "gpu", "npu"] = "cpu"

@@ -29,7 +29,11 @@ _ARM_PARTS = {
 
 @cache
 def host_hardware() -> Hardware:
-    """The cores that this process may use, with their vector width, registers and caches."""
+    """The cores that this process may use, with their vector width, registers and caches.
+
+    >>> host_hardware().kind
+    'cpu'
+    """
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     return detect(Path("/"), platform.machine(), sorted(allowed))
 
@@ -38,6 +42,9 @@ def host_target(layout_rewrite: int = 0) -> Target:
     """The target of schedules for this machine.
 
     With `layout_rewrite` 0 weights are read as they are, with 1 the kernel packs them, and with 2 it takes them packed.
+
+    >>> host_target().kind
+    'llvm'
     """
     if layout_rewrite not in (0, 1, 2):
         raise CostModelError(f"layout_rewrite is {layout_rewrite!r}. Give 0 (none), 1 (in the kernel) or 2 (ahead).")

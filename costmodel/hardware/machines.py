@@ -92,6 +92,9 @@ def load_hardware(name: "PathLike | Hardware | Mapping[str, Any]") -> Hardware:
     """A shipped description by name (`v100`), `host` for this machine, a TOML file of your own, or a dict of its keys.
 
     Keys that are left out have the values of `generic-cpu` or `generic-gpu`.
+
+    >>> load_hardware("v100").cores, load_hardware({"cores": 3}).cores
+    (80, 3)
     """
     if isinstance(name, Hardware):
         return name

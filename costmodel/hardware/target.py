@@ -39,7 +39,11 @@ class Limits(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Target(msgspec.Struct, frozen=True):
-    """What a schedule is compiled for. `layout_rewrite` is 0 (none), 1 (a packing stage) or 2 (packed weights)."""
+    """What a schedule is compiled for. `layout_rewrite` is 0 (none), 1 (a packing stage) or 2 (packed weights).
+
+    >>> Target.parse("cuda -max_num_threads=256").limits.threads
+    256
+    """
 
     text: str
     limits: Limits

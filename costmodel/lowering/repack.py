@@ -35,6 +35,12 @@ def rewrite_layout(schedule: Schedule, mode: int | None = None) -> Rewritten:
     """Store each layout-free weight in the order in which the schedule walks it.
 
     `mode` is by default the target's: 0 changes nothing, 1 inserts a packing stage, and with 2 weights arrive packed.
+
+    >>> import costmodel
+    >>> sketch = costmodel.Sketch(costmodel.workload("matmul", n=8, m=8, k=4))
+    >>> _ = sketch.split(sketch.loops("matmul")[1], 2)
+    >>> rewrite_layout(sketch.schedule(), mode=2).shapes
+    {1: (4, 2, 4)}
     """
     graph = schedule.sketch.graph
     mode = schedule.sketch.target.layout_rewrite if mode is None else mode

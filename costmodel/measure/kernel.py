@@ -32,6 +32,12 @@ class Kernel:
     """A compiled schedule, as a function on NumPy arrays.
 
     Call it with an array for each of `graph.inputs`. It returns the output, or a tuple if there are several.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> schedule = costmodel.Sketch(graph).schedule()
+    >>> Kernel(schedule)(np.eye(8, dtype="float32"), np.ones((8, 8), "float32")).shape
+    (8, 8)
     """
 
     def __init__(self, schedule: Schedule, name: str = "kernel") -> None:

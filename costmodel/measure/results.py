@@ -23,6 +23,9 @@ class Measurement(NamedTuple):
     `costs` are seconds a call, one a repeat, and `seconds` is the wall time that the measurement took.
 
     `error` is 0 or another of Ansor's codes, which docs/kernels.md lists. A failure has no costs, and a `message`.
+
+    >>> Measurement(costs=(0.0021, 0.0020)).error, Measurement(costs=(), error=4, message="crashed").costs
+    (0, ())
     """
 
     costs: tuple[float, ...]

@@ -46,6 +46,13 @@ class CRunner(BatchRunner):
     Each of `repeats` calls the kernel for about `repeat_seconds`. A kernel that is `cutoff` times slower than the best
     one of its graph so far gets one repeat. `timeout` bounds one call, and `build_timeout` one compilation.
     Kernels run on `inputs`, and on random arrays where that gives none.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> schedule = costmodel.Sketch(graph).schedule()
+    >>> with CRunner(repeats=2) as runner:
+    ...     [(each.error, len(each.costs)) for each in runner([schedule])]
+    [(0, 2)]
     """
 
     def __init__(

@@ -124,6 +124,7 @@ class Sketch:
             self._add_knob(Knob(names[0] if names and names[0] else f"{stage.name}.unroll", "unroll", number, None))
 
     def stage(self, stage: StageLike) -> Stage:
+        """Find a stage by its tensor, name or number."""
         stages = self.state.stages
         if isinstance(stage, int):
             found = stages[stage : stage + 1]
@@ -170,7 +171,12 @@ class Sketch:
         return loop.stage.loops[at : at + 2]
 
     def reorder(self, *loops: Iterator) -> None:
-        """Put these loops of one stage in this order, in the places that they hold between them."""
+        """Put these loops of one stage in this order, in the places that they hold between them.
+
+        before                          after
+        for i in 4:                     for j in 8:
+          for j in 8:                     for i in 4:
+        """
         stage, places = self._locate_all(loops)
         order = list(range(len(loops[0].stage.loops)))
         for place, old in zip(sorted(places), places):
@@ -187,12 +193,15 @@ class Sketch:
         return self.state.stages[number].loops[min(places, default=0)]
 
     def parallel(self, loop: Iterator) -> None:
+        """Share the loop's iterations among a CPU's cores."""
         self.apply(step.Annotate(*self._locate(loop), Kind.PARALLEL))
 
     def vectorize(self, loop: Iterator) -> None:
+        """Run the loop's iterations as the lanes of a vector."""
         self.apply(step.Annotate(*self._locate(loop), Kind.VECTORIZE))
 
     def unroll(self, loop: Iterator) -> None:
+        """Write the loop out in full."""
         self.apply(step.Annotate(*self._locate(loop), Kind.UNROLL))
 
     def bind(self, loop: Iterator, thread: str) -> None:
@@ -209,6 +218,7 @@ class Sketch:
             self.apply(step.Pragma(*self._locate(loop), f"{step.AUTO_UNROLL}{depth}"))
 
     def pragma(self, loop: Iterator, text: str) -> None:
+        """Mark the loop with one of TVM's pragmas."""
         self.apply(step.Pragma(*self._locate(loop), text))
 
     def storage_align(self, loop: Iterator, factor: int, offset: int = 0) -> None:
@@ -216,28 +226,66 @@ class Sketch:
         self.apply(step.StorageAlign(*self._locate(loop), factor, offset))
 
     def compute_at(self, stage: StageLike, loop: Iterator) -> None:
-        """Compute the stage at the top of that loop's body, and only the region that is read there."""
+        """Compute the stage at the top of that loop's body, and only the region that is read there.
+
+        before                          after
+        for i in 4:                     for i in 4:
+          b[i] = 2 * a[i]                 b[i] = 2 * a[i]
+        for i in 4:                       c[i] = b[i] + 1
+          c[i] = b[i] + 1
+        """
         self.apply(step.ComputeAt(self._number(stage), *self._locate(loop)))
 
     def compute_inline(self, stage: StageLike) -> None:
+        """Write a stage's expression into its readers, so that it has no loops or buffer.
+
+        before                          after
+        for i in 4:                     for i in 4:
+          b[i] = 2 * a[i]                 c[i] = 2 * a[i] + 1
+        for i in 4:
+          c[i] = b[i] + 1
+        """
         self.apply(step.ComputeInline(self._number(stage)))
 
     def compute_root(self, stage: StageLike) -> None:
+        """Compute the whole stage before its readers, undoing `compute_at` or `compute_inline`."""
         self.apply(step.ComputeRoot(self._number(stage)))
 
     def cache_read(self, stage: StageLike, scope: str, readers: Sequence[StageLike]) -> Stage:
-        """A new stage `name.scope` that copies this one, and that the readers read instead."""
+        """Add a stage `name.scope` that copies this one, and that the readers read instead.
+
+        before                          after
+        for i in 4:                     for i in 4:
+          c[i] = a[i] + 1                 a.shared[i] = a[i]
+                                        for i in 4:
+                                          c[i] = a.shared[i] + 1
+        """
         number = self._number(stage)
         self.apply(step.CacheRead(number, scope, tuple(map(self._number, readers))))
         return self.state.stages[number + 1]
 
     def cache_write(self, stage: StageLike, scope: str = "local") -> Stage:
-        """A new stage `name.scope` that does this one's work; this one becomes a copy of it."""
+        """Add a stage `name.scope` that does this one's work; this one becomes a copy of it.
+
+        before                          after
+        for i in 4:                     for i in 4:
+          c[i] = a[i] + 1                 c.local[i] = a[i] + 1
+                                        for i in 4:
+                                          c[i] = c.local[i]
+        """
         self.apply(step.CacheWrite(number := self._number(stage), scope))
         return self.state.stages[number]
 
     def rfactor(self, loop: Iterator, position: int = 0) -> Stage:
-        """A new stage `name.rf` of partial reductions, in which this reduction loop is spatial axis `position`."""
+        """Add a stage `name.rf` of partial reductions, in which this reduction loop is spatial axis `position`.
+
+        before                          after
+        for k.0 in 4:                   for k.1 in 8:
+          for k.1 in 8:                   for k.0 in 4:
+            s += a[k.0 * 8 + k.1]           s.rf[k.1] += a[k.0 * 8 + k.1]
+                                        for k.1 in 8:
+                                          s += s.rf[k.1]
+        """
         stage, at = self._locate(loop)
         self.apply(step.Rfactor(stage, at, position))
         return self.state.stages[stage]
@@ -279,7 +327,15 @@ class Deferred(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """A sketch with its knobs. Printing it shows the loop nest."""
+    """A sketch with its knobs. Printing it shows the loop nest.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> sketch = costmodel.Sketch(graph)
+    >>> outer, inner = sketch.split(sketch.loops("matmul")[0], "rows")
+    >>> sketch.schedule({"rows": 4}).knobs
+    (4,)
+    """
 
     sketch: Sketch
     knobs: tuple[int, ...]

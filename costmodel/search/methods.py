@@ -67,6 +67,12 @@ def find_schedules(
 
     `what` is a graph, whose sketches for `target` the rules make, or sketches of your own. The target is by
     default `llvm`, or a GPU's own.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> best, second = find_schedules(graph, "x86", "epyc-zen3", count=2, method="random", evaluations=64)
+    >>> best.score > second.score
+    True
     """
     model, hardware = load_model(model), load_hardware(hardware)
     if isinstance(what, Graph):

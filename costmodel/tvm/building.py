@@ -28,6 +28,11 @@ class Builder(PyBuilder):
 
     A candidate for tensor cores needs the index maps that CUDA's intrinsics register, so it goes to processes that
     import those, outside the time-out.
+
+    >>> builder = Builder(workers=1)
+    >>> builder.build([])
+    []
+    >>> builder.close()
     """
 
     def __init__(self, workers: int | None = None, timeout: float = 30.0) -> None:
@@ -98,6 +103,9 @@ def without_tensor_intrinsics() -> Iterator[None]:
     first.
 
     Not for targets whose default rules use those: x86 with AVX-512 or VNNI, Arm, RISC-V, Hexagon and tensor cores.
+
+    >>> with without_tensor_intrinsics():
+    ...     pass  # meta_schedule.tune_tir(...)
     """
     spec = None if _INTRINSICS in sys.modules else importlib.util.find_spec(_INTRINSICS)
     if spec:

@@ -33,6 +33,13 @@ def export_schedule(schedule: Schedule) -> s_tir.Schedule:
     """The same schedule in TVM: `.mod` compiles, and `.trace` makes it from `export_workload` of the graph.
 
     A step that TVM cannot express raises CostModelError, which names it.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> sketch = costmodel.Sketch(graph)
+    >>> outer, inner = sketch.split(sketch.loops("matmul")[0], "rows")
+    >>> "split" in str(export_schedule(sketch.schedule([4])).trace)
+    True
     """
     if not isinstance(schedule, Schedule):
         raise CostModelError(f"{schedule!r} is not a schedule. Fix a sketch's knobs with sketch.schedule(knobs).")

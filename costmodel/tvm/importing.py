@@ -40,6 +40,11 @@ def import_workload(tensors: Sequence[tvm.te.Tensor], key: str | None = None) ->
     """The graph of a `te` workload, given as for `te.create_prim_func`: its inputs and outputs, in order.
 
     `key` is the name that logs give it; the default is a digest of the graph.
+
+    >>> from tvm import te
+    >>> a = te.placeholder((4,), name="a")
+    >>> import_workload([a, te.compute((4,), lambda i: a[i] + 1, name="b")]).flops
+    4
     """
     listed = list(tensors) if isinstance(tensors, Sequence) else [tensors]
     if not all(isinstance(tensor, tvm.te.Tensor) for tensor in listed):

@@ -39,6 +39,12 @@ def export_record(schedule: Schedule, database: Database | PathLike, costs: Sequ
     """Add a schedule to a database, or to that of a work folder, where TVM's queries for its workload find it.
 
     `costs` are its measured times in seconds. Without them it is found only while no measured record exists.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> schedule = costmodel.Sketch(graph).schedule()
+    >>> len(export_record(schedule, "work", costs=[0.002]).run_secs)
+    1
     """
     if not all(0 < cost < UNMEASURED for cost in costs):
         raise CostModelError(f"The times {list(costs)} are not all positive seconds. Leave them out if unmeasured.")
@@ -65,6 +71,12 @@ def export_log(
 
     `tasks` and `workloads` define the logs' keys: task pickles or graphs, and Python files that register workloads.
     With `target`, only those records count that are of its kind and have the options that it gives.
+
+    >>> import costmodel
+    >>> tasks = costmodel.unpack_demo("data")
+    >>> costmodel.write_log("few.json", costmodel.read_log("data/test/test.json", max_lines=4))
+    >>> export_log("few.json", "work", tasks=tasks, best=1).written
+    1
     """
     catalog = Catalog([tasks] if isinstance(tasks, str | os.PathLike) else tasks, workloads)
     opened = _opened(database)

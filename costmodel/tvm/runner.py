@@ -51,6 +51,13 @@ class Runner(BatchRunner):
     Each of `repeats` calls the kernel for about `repeat_seconds`. `timeout` bounds a kernel's check and timing, and
     `build_timeout` one compilation. A CPU target that names no processor is built for this machine's. Kernels run on
     `inputs`, and on random arrays where that gives none.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> schedule = costmodel.Sketch(graph).schedule()
+    >>> with Runner(repeats=2, jobs=1) as runner:
+    ...     [(each.error, len(each.costs)) for each in runner([schedule])]
+    [(0, 2)]
     """
 
     def __init__(

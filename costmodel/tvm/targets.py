@@ -16,6 +16,9 @@ def export_target(target: Target | str) -> tvm.target.Target:
     """TVM's target for one such as `llvm -mcpu=core-avx2`, with its cores or its GPU limits.
 
     `-mcpu=native`, or this machine's `-model`, names its processor. Options that today's TVM lacks are dropped.
+
+    >>> export_target("llvm -mcpu=core-avx2").kind.name
+    'llvm'
     """
     target = as_target(target)
     try:

@@ -32,6 +32,11 @@ def export_workload(graph: Graph) -> tvm.IRModule:
     """A graph as an unscheduled module, for `tune_tir`, `compile_tir` and a database's queries.
 
     Its arguments are the graph's tensors, then any inputs that those leave out.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> len(export_workload(graph)["main"].params)
+    3
     """
     return workload_of(graph).module
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from test_schedule import random_schedule
+from random_schedules import random_schedule
 
 import costmodel as cm
 from costmodel import Sketch, te
@@ -56,14 +56,14 @@ def test_features_and_validity_equal_tvms(recorded, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "kind", "programs", "values"),
-    [("cpu", "llvm", 0.98, 0.99), ("cpu", "cuda", 0.9, 0.98), ("roller", "cuda", 0.9, 0.98)],
+    [("cpu", "llvm", 0.998, 0.9995), ("cpu", "cuda", 0.98, 0.998), ("roller", "cuda", 0.995, 0.998)],
 )
 def test_the_independent_judge_finds_parity(shared, name, kind, programs, values):
     judge = [sys.executable, shared.parent / "tools/parity.py", shared / name, kind, sys.executable, "-m", "costmodel"]
     verdict = json.loads(subprocess.run(judge, capture_output=True, text=True, check=True).stdout.splitlines()[-1])
     assert verdict["programs"] >= programs
     assert verdict["values"] >= values
-    assert verdict["validity"] >= 0.98
+    assert verdict["validity"] >= 0.997
 
 
 @pytest.mark.parametrize("gpu", [False, True])

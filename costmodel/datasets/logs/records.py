@@ -15,7 +15,13 @@ from costmodel.schedule.sketch import Schedule
 
 
 def read_schedule(log: PathLike, line: int, tasks: Any = None, workloads: Paths = None) -> Schedule:
-    """The schedule on one line of a log, counted from 1. Its sketch has every split length and unroll depth open."""
+    """The schedule on one line of a log, counted from 1. Its sketch has every split length and unroll depth open.
+
+    >>> import costmodel
+    >>> tasks = costmodel.unpack_demo("data")
+    >>> read_schedule("data/test/test.json", 3, tasks).sketch.target.kind
+    'llvm'
+    """
     return schedule_of(log, record_at(log, line), Catalog(listed(tasks), listed(workloads)))
 
 

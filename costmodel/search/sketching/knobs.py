@@ -63,6 +63,13 @@ def _lattice(groups: tuple[Group, ...], knobs: int) -> Lattice:
 def sample_knobs(sketch: Sketch, count: int, seed: int | np.random.Generator = 0) -> Knobs:
     """Draw `count` random rows of valid knobs: tiles divide their loops where they can, and the target's limits
     hold.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> sketch = costmodel.Sketch(graph)
+    >>> outer, inner = sketch.split(sketch.loops("matmul")[0], "rows")
+    >>> sorted(set(sample_knobs(sketch, 100)[:, 0].tolist()))
+    [1, 2, 4, 8]
     """
     domain, rng = domain_of(sketch), np.random.default_rng(seed)
     knobs = domain.draw(count, rng)

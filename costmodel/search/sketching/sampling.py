@@ -151,6 +151,11 @@ def sample_schedules(
     """Draw `count` distinct, valid, random schedules of a graph; fewer only if it has about that few.
 
     A schedule's sketch is built when it is first read. `Model.predict_schedules` does not read it.
+
+    >>> import costmodel
+    >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
+    >>> len(set(sample_schedules(graph, "llvm", 20)))
+    20
     """
     sample = Sampler(Space(graph, target, rules), np.random.default_rng(seed)).sample(count)
     return sample.schedules(np.arange(sample.size))

@@ -169,6 +169,10 @@ class CostModel(_Learner):
     that name. With none, it picks at random until two candidates of one task have been timed. It learns from every
     batch by the rank loss, unless `learn` is off. With `vary`, a candidate loses score for resembling a better one,
     so that a batch is not filled with near copies; without it, the order is the network's alone.
+
+    >>> CostModel("x86-metaschedule").save("copy.safetensors")
+    >>> load_model("copy.safetensors").features.sets
+    ('metaschedule', 'tir')
     """
 
     def __init__(
