@@ -41,13 +41,15 @@ def names(buffers: int = 5) -> list[str]:
 
 def extract(nests: Nests, buffers: int = 5, cache_line: int | None = None) -> Float[Array, "column S N"]:
     """Compute TVM's columns. `buffers` is the number of buffer slots; `cache_line`, in bytes, replaces the target's."""
-    seen = nests.level < nests.tables.visible_loops
+    seen = nests.level < nests.tables.visible_loops[None]
     extent, exists = jnp.where(seen, nests.extent, 1.0), jnp.where(seen, nests.exists, 0.0)
     view = ansor_buffers.View(nests, extent, exists)
     total = view.iterations
     counted = (nests.tables.init_loops >= 0) | (nests.tables.loads[:, 0] == 0)  # not a cross-thread reduction
     zero = jnp.zeros_like(total)
-    counts = {name: nests.count(*parts) * counted if parts else None for name, parts in _OPERATIONS.items()}
+    counts = {
+        name: nests.count(*parts) * jnp.float32(counted) if parts else None for name, parts in _OPERATIONS.items()
+    }
     flops = sum(count for name, count in counts.items() if name.startswith("float") and count is not None)
     outer = multiplied(jnp.where(nests.outer, extent, 1.0))[0]
     size = nests.allocated[:, 0]
@@ -78,7 +80,7 @@ def _annotations(nests: Nests, extent: Array, exists: Array) -> Float[Array, "33
 
     TVM never works out a position: a store under an annotated loop is "mixed", and any other "none".
     """
-    marked = jnp.stack([nests.is_kind(kind) for kind in _ANNOTATIONS.values()], 1) * exists[:, None]
+    marked = jnp.float32(jnp.stack([nests.is_kind(kind) for kind in _ANNOTATIONS.values()], 1)) * exists[:, None]
     both = jnp.stack([1 - marked, jnp.where(marked > 0, extent[:, None], 1.0)], 1)
     (absent, product), inside = multiplied(both)
     innermost = (inside[:, 0] * marked * extent[:, None]).sum(0)
@@ -100,13 +102,13 @@ def _threads(nests: Nests, extent: Array) -> Float[Array, "8 S N"]:
 
 def _intensity(view: ansor_buffers.View, flops: Array) -> Float[Array, "10 S N"]:
     """log2 flops over log2 bytes after each loop, joined by straight lines and sampled at tenths of log2 flops."""
-    work = jnp.log2(jnp.maximum(flops, 1.0) * view.inside * view.extent)
+    work = jnp.log2(jnp.maximum(flops, 1.0)[None] * view.inside * view.extent)
     height = work / jnp.log2(jnp.maximum(view.bytes_touched, 2.0))
     inner_work = jnp.concatenate([work[1:], work[-1:]])
     rise = height - jnp.concatenate([height[1:], jnp.zeros_like(height[:1])])
     slope = 1 / jnp.maximum(work - inner_work, 1e-3)
-    samples = work[0] * (jnp.arange(1, _CURVE + 1, dtype=jnp.float32) / _CURVE)[:, None, None]
-    along = jnp.clip((samples - inner_work[:, None]) * slope[:, None], 0, 1)
+    samples = work[0][None] * (jnp.arange(1, _CURVE + 1, dtype=jnp.float32) / _CURVE)[:, None, None]
+    along = jnp.clip((samples[None] - inner_work[:, None]) * slope[:, None], 0, 1)
     flat = view.innermost[:, None]
     curve = (rise[:, None] * (flat + (1 - flat) * along)).sum(0)
-    return jnp.where(flops > 0, curve * (1 - view.no_loops), 0.0)
+    return jnp.where((flops > 0)[None], curve * (1 - view.no_loops)[None], 0.0)

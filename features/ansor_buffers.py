@@ -27,11 +27,11 @@ class View:
     def __init__(self, nests: Nests, extent: Array, exists: Array) -> None:
         self.nests, self.extent, self.exists = nests, extent, exists
         slot = jnp.arange(nests.element.shape[1])[:, None]
-        self.element = jnp.where(slot < nests.tables.visible_buffers[:, None], nests.element, 0.0)
+        self.element = jnp.where(slot[None] < nests.tables.visible_buffers[:, None], nests.element, 0.0)
         (self.iterations, self.no_loops), before = multiplied(jnp.stack([extent, 1 - exists], 1))
         self.inside = before[:, 0]  # [L, S, N] iterations of the loops inside this one
         self.innermost = before[:, 1]  # [L, S, N] flag: no loop exists inside this one
-        self.bytes_touched = _total(nests.touched * self.element, 2)
+        self.bytes_touched = _total(nests.touched * self.element[None], 2)
 
 
 def _total(values: Array, axis: int) -> Array:
@@ -47,16 +47,17 @@ def slots(view: View, count: int, cache_line: Array) -> Float[Array, "column S N
     size = total * element
     unique = (no_loops + (1 - no_loops) * _first_region(nests, partners, walked["under"])) * element
     lines = jnp.maximum(
-        total / walked["skipped"] * jnp.minimum(1.0, walked["first_stride"] * element / cache_line), 1.0
+        total / walked["skipped"] * jnp.minimum(1.0, walked["first_stride"] * element / cache_line[None, None]), 1.0
     )
-    unique_lines = jnp.maximum(unique / jnp.clip(_run(nests) * element, 1.0, cache_line), 1.0)
+    unique_lines = jnp.maximum(unique / jnp.clip(_run(nests) * element, 1.0, cache_line[None, None]), 1.0)
     by_loop, serial, times = walked["by_loop"], walked["serial"], walked["times"]
     unused = 1 - by_loop - serial
     share = walked["share"] + 2 * unused
     written = (jnp.arange(element.shape[1]) == 0)[:, None]
-    read = (nests.tables.loads > 0) & ((nests.tables.init_loops >= 0)[:, None] | ~written)
+    read = (nests.tables.loads > 0) & ((nests.tables.init_loops >= 0)[:, None] | (~written)[None])
     access = [
-        jnp.broadcast_to(flag, size.shape).astype(jnp.float32) for flag in (~written, written & ~read, written & read)
+        jnp.broadcast_to(flag, size.shape).astype(jnp.float32)
+        for flag in (~written, written[None] & ~read, written[None] & read)
     ]
     amounts = [size, unique, lines, unique_lines]
     reuse = [
@@ -70,7 +71,7 @@ def slots(view: View, count: int, cache_line: Array) -> Float[Array, "column S N
 
     place = _places(lines, size, element > 0)
     filled = min(count, element.shape[1])
-    ordered = jnp.stack([_total(jnp.where(place == slot, columns, 0.0), 2) for slot in range(filled)])
+    ordered = jnp.stack([_total(jnp.where((place == slot)[None], columns, 0.0), 2) for slot in range(filled)])
     return jnp.pad(ordered, ((0, count - filled), (0, 0), (0, 0), (0, 0))).reshape(-1, *view.iterations.shape)
 
 
@@ -81,25 +82,25 @@ def _places(lines: Array, size: Array, real: Array) -> Array:
     slot = jnp.arange(lines.shape[1])[:, None]
     for other in range(lines.shape[1]):
         a, b = lines[:, other, None], size[:, other, None]
-        ahead = (a > lines) | ((a == lines) & ((b > size) | ((b == size) & (other > slot))))
-        place += ahead & real[:, other, None]
+        ahead = (a > lines) | ((a == lines) & ((b > size) | ((b == size) & (other > slot)[None])))
+        place += jnp.int32(ahead & real[:, other, None])
     return jnp.where(real, place, -1)
 
 
 class _Partners(NamedTuple):
     """Earlier accesses to the same buffer: which they are; by loop, their level there and how many they count for."""
 
-    store: Int[Array, "P S B 1"]
-    slot: Int[Array, "P S B 1"]
-    level: Int[Array, "L P S B 1"]
-    times: Int[Array, "L P S B 1"]
+    store: Int[Array, "P S B #N"]
+    slot: Int[Array, "P S B #N"]
+    level: Int[Array, "L P S B #N"]
+    times: Int[Array, "L P S B #N"]
 
     @classmethod
     def of(cls, nests: Nests) -> "_Partners":
         tables = nests.tables
         store, slot, row = tables.partner_store - 1, tables.partner_slot, jnp.arange(len(nests.mask))[:, None, None]
         update, initial = (_of_partner(levels, store) for levels in (tables.after_update, tables.after_initial))
-        update, initial = update * (store != row), initial * (slot == 0)
+        update, initial = update * jnp.int32(store != row[None])[None], initial * jnp.int32(slot == 0)[None]
         times = jnp.sign(update) + jnp.sign(initial)
         level = jnp.maximum(jnp.maximum(update, initial) - 1, 0)
         return cls(jnp.maximum(store, 0), slot, *jax.lax.optimization_barrier((level, times)))
@@ -112,14 +113,14 @@ def _of_partner(levels: Array, store: Array) -> Array:
     """
     count = levels.shape[2]
     if count <= _FEW_STORES:
-        return sum(jnp.where(store == other, levels[:, None, :, other, None], 0) for other in range(count))  # type: ignore[return-value]
-    return jnp.take_along_axis(levels[:, None], jnp.maximum(store, 0)[None], 3) * (store >= 0)
+        return sum(jnp.where((store == other)[None], levels[:, None, :, other, None], 0) for other in range(count))  # type: ignore[return-value]
+    return jnp.take_along_axis(levels[:, None], jnp.maximum(store, 0)[None], 3) * jnp.int32(store >= 0)[None]
 
 
 def _first_region(nests: Nests, partners: _Partners, under: Float[Array, "P S B N"]) -> Float[Array, "S B N"]:
     """The region of the first access to a buffer under this store's outermost loop. `under` flags those that are."""
     region, place = nests.touched[0], nests.tables.partner_place
-    first = product([under, *(1 - under[n] * (place[n] < place) for n in range(len(under)))])
+    first = product([under, *(1 - under[n][None] * jnp.float32(place[n][None] < place) for n in range(len(under)))])
     return _total(first * pick(region, partners.store, partners.slot), 0) + product(list(1 - under)) * region
 
 
@@ -131,16 +132,16 @@ def _run(nests: Nests) -> Float[Array, "S B N"]:
     return run
 
 
-def _gathered(view: View) -> tuple[Float[Array, "L S N"], Float[Array, "L S 1"]]:
+def _gathered(view: View) -> tuple[Float[Array, "L S N"], Float[Array, "L S #N"]]:
     """The bytes touched under each loop, over all the stores so far; and the bytes of one element an access."""
     nests, first = view.nests, view.element[:, 0]
     touched, one_each, stores = [], [], jnp.arange(len(first))[:, None]
     for level, by_loop, each in (
         (nests.tables.after_update, view.bytes_touched, view.element.sum(1)),
-        (nests.tables.after_initial, nests.touched[:, :, 0] * first, first),
+        (nests.tables.after_initial, nests.touched[:, :, 0] * first[None], first),
     ):
         touched.append(_total(jnp.where(level > 0, pick(by_loop, jnp.maximum(level - 1, 0), stores), 0.0), 2))
-        one_each.append(_total((level > 0) * each, 2))
+        one_each.append(_total(jnp.float32(level > 0) * each[None, None], 2))
     return touched[0] + touched[1], one_each[0] + one_each[1]
 
 
@@ -165,7 +166,7 @@ def _walk_outwards(view: View, partners: _Partners) -> dict[str, Array]:
         new["first_stride"] += so_far["seeking"] * uses * stride
         new["stride"] += innermost * uses * stride
         new["seeking"] *= 1 - uses
-        by_loop, serial = so_far["open"] * misses, so_far["open"] * uses * (earlier > 0)
+        by_loop, serial = so_far["open"] * misses, so_far["open"] * uses * jnp.float32(earlier > 0)
         new["open"] -= by_loop + serial
         new["by_loop"] += by_loop
         new["serial"] += serial
@@ -174,7 +175,7 @@ def _walk_outwards(view: View, partners: _Partners) -> dict[str, Array]:
         new["distance"] += by_loop * inside + serial * least / extent
         new["distance_bytes"] += by_loop * (innermost * one_each + so_far["inner_bytes"]) + serial * touched / extent
         new["inner_bytes"] = exists * touched + (1 - exists) * so_far["inner_bytes"]
-        new["under"] = exists * (times > 0) + (1 - exists) * so_far["under"]
+        new["under"] = exists[None] * jnp.float32(times > 0) + (1 - exists)[None] * so_far["under"]
         return new, None
 
     zero, one = jnp.zeros_like(nests.touched[0]), jnp.ones_like(nests.touched[0])

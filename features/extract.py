@@ -49,7 +49,7 @@ def _rows(
 ) -> Rows:
     nests = Nests.of(tables, knobs)
     columns, mask = features.extract(nests, machine)
-    return jnp.where(mask, columns, 0.0).T, mask.T, nests.valid
+    return jnp.where(mask[None], columns, 0.0).T, mask.T, nests.valid
 
 
 rows = jax.jit(_rows, static_argnums=0)

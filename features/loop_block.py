@@ -40,31 +40,32 @@ def extract(nests: Nests) -> Float[Array, "42 S N"]:
     first = tables.first_output & nests.mask
     # An initial store shares the loops outside the reduction, and repeats the spatial ones inside it.
     has_init = (tables.init_loops >= 0) & nests.mask
-    repeated = has_init & (level >= tables.init_loops) & ~reducing
-    in_init = repeated | (level < tables.init_loops)
+    repeated = has_init[None] & (level >= tables.init_loops[None]) & ~reducing
+    in_init = repeated | (level < tables.init_loops[None])
     (updates, inits), (around, around_init) = (
         jnp.moveaxis(part, -3, 0)
         for part in multiplied(jnp.stack([extent, jnp.where(in_init, extent, 1.0)], 1), inward=True)
     )
-    updates, inits = updates * nests.mask, inits * has_init
+    updates, inits = updates * jnp.float32(nests.mask), inits * jnp.float32(has_init)
 
     def total(*names: str, initial: tuple[str, ...] = ()) -> Array:
         return (nests.count(*names, *initial) * updates + nests.count(*initial) * inits).sum(0)
 
     def guards(name: str) -> Array:
         return (
-            (nests.count(f"guard_{name}") * (updates + inits) + nests.count(f"reduce_guard_{name}") * updates) * first
+            (nests.count(f"guard_{name}") * (updates + inits) + nests.count(f"reduce_guard_{name}") * updates)
+            * jnp.float32(first)
         ).sum(0)
 
-    own = ~nests.outer & first
-    copies = nests.exists * (own.astype(jnp.float32) + (repeated & first))
-    trips = nests.exists * extent * (around * own + around_init * (repeated & first))
+    own = ~nests.outer & first[None]
+    copies = nests.exists * (own.astype(jnp.float32) + jnp.float32(repeated & first[None]))
+    trips = nests.exists * extent * (around * jnp.float32(own) + around_init * jnp.float32(repeated & first[None]))
     annotated = [nests.bound, *(nests.is_kind(kind) for kind in (Kind.PARALLEL, Kind.UNROLL, Kind.VECTORIZE))]
-    kinds = [(copies * mask).sum((0, 1)) for mask in annotated]
-    allocations = (multiplied(jnp.where(nests.outer, extent, 1.0))[0] * tables.temporary).sum(0)
+    kinds = [(copies * jnp.float32(mask)).sum((0, 1)) for mask in annotated]
+    allocations = (multiplied(jnp.where(nests.outer, extent, 1.0))[0] * jnp.float32(tables.temporary)).sum(0)
     zero = jnp.zeros(nests.batch)
     totals = [
-        zero + tables.is_nvidia,
+        zero + jnp.float32(tables.is_nvidia),
         *(total(f"float_{name}") for name in _TYPED.values()),
         *(total(f"int_{name}", initial=(f"target_{name}",)) + guards(name) for name in ("add", "mul", "div")),
         total("int_cmp") + guards("cmp"),
@@ -76,6 +77,6 @@ def extract(nests: Nests) -> Float[Array, "42 S N"]:
         *[zero] * (2 * len(_REDUCE)),
         1 + copies.sum((0, 1)) - sum(kinds),
         *kinds,
-        *((trips * nests.is_kind(kind)).sum((0, 1)) for kind in _LENGTHS.values()),
+        *((trips * jnp.float32(nests.is_kind(kind))).sum((0, 1)) for kind in _LENGTHS.values()),
     ]
     return jnp.broadcast_to(slog(jnp.stack(totals))[:, None], (len(NAMES), *updates.shape))

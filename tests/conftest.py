@@ -28,6 +28,17 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command that a test s
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
+def pytest_configure():
+    """No silent promotion of rank or type, and array code's shape annotations are checked when it is traced."""
+    import jax
+    import jaxtyping
+
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+    jax.config.update("jax_numpy_dtype_promotion", "strict")
+    checked = ["features", "model", "training.losses", "training.step", "search.descent", "npu.memory"]
+    jaxtyping.install_import_hook([f"costmodel.{name}" for name in checked], "shapes.checked")
+
+
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the printed nests in tests/data/golden")
 

@@ -1,5 +1,7 @@
 """One optimiser step, for one member of an ensemble."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,7 +40,7 @@ def adamw(learning_rate: Any, weight_decay: Any, steps: Any) -> optax.GradientTr
     return optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.adamw(
-            lambda step: learning_rate * warm_up((step + 1.0) / (_WARM_UP * steps)) * cosine(step / steps),
+            lambda count: learning_rate * warm_up((count + 1) / (_WARM_UP * steps)) * cosine(count / steps),
             weight_decay=weight_decay,
             mask=lambda weights: {name: name.endswith("kernel") for name in weights},
         ),
@@ -71,7 +73,7 @@ class Method(NamedTuple):
         labels = jnp.exp(-jnp.minimum(log_times / batch.gap, 80)) if timed else batch.labels
         lists = scores * sharpness / (batch.gap if timed else 1.0), labels, batch.where
         lists = tuple(array.reshape(1, -1) if self.mix_tasks else array for array in lists)  # type: ignore[assignment]
-        with plugins.blamed("loss", self.loss):
+        with _calling("loss", self.loss):
             value = jnp.asarray((LOSSES.get(self.loss) or plugins.part("loss", self.loss))(*lists[:2], where=lists[2]))
         if value.shape:
             raise CostModelError(
@@ -86,7 +88,7 @@ class Method(NamedTuple):
 
 @partial(jax.jit, static_argnums=0)
 def fresh_state(method: Method, weights: Weights, rates: Rates) -> optax.OptState:
-    with plugins.blamed("optimizer", method.optimizer or "adamw"):
+    with _calling("optimizer", method.optimizer or "adamw"):
         return method.transformation(rates).init(method.trained(weights))
 
 
@@ -120,7 +122,7 @@ def step(
     trained = method.trained(weights)
     (value, scores), gradient = jax.value_and_grad(objective, has_aux=True)(trained)
     centred = trained if method.optimizer else optax.tree_utils.tree_sub(trained, method.trained(anchor))
-    with plugins.blamed("optimizer", method.optimizer or "adamw"):
+    with _calling("optimizer", method.optimizer or "adamw"):
         extras = {"value": value, "grad": gradient, "value_fn": lambda trained: objective(trained)[0]}
         updates, state = method.transformation(rates).update(gradient, state, centred, **extras)
         trained = optax.apply_updates(trained, updates)
@@ -131,3 +133,10 @@ def step(
 
 def _finite(arrays: Any) -> Array:
     return jnp.all(jnp.array([jnp.isfinite(each).all() for each in jax.tree.leaves(arrays)], bool))
+
+
+@contextmanager
+def _calling(kind: str, label: str) -> Iterator[None]:
+    """Call a loss or an optimiser. Rax and Optax need JAX's standard promotion, even where strict is in force."""
+    with plugins.blamed(kind, label), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

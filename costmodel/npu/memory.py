@@ -167,7 +167,7 @@ def _real(table: Table, tiles: ArrayLike) -> Array:
             f"The tiles have the shape {tiles.shape}. Give [..., {len(table.extent) - 1}, 2]: a level-1 and a "
             "level-0 tile for each axis of the band."
         )
-    return tiles.astype(jnp.promote_types(jnp.result_type(float), tiles.dtype))
+    return tiles.astype(float)
 
 
 @jax.jit

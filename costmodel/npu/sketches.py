@@ -64,7 +64,7 @@ class OnChip:
     def tiles(self, knobs: Float[ArrayLike, "*batch knob"]) -> list[Float[Array, "*batch axis 2"]]:
         """Each band's tiles for these knobs. A quotient is rounded up, and keeps the slope that it had."""
         knobs = jnp.asarray(knobs)
-        knobs = knobs.astype(jnp.promote_types(jnp.result_type(float), knobs.dtype))
+        knobs = knobs.astype(float)
         knobs = jnp.concatenate([knobs, jnp.ones((*knobs.shape[:-1], 1), knobs.dtype)], axis=-1)
         found = []
         for band in self.bands:

@@ -74,7 +74,7 @@ class _Front(NamedTuple):
 def fingerprint(knobs: Any) -> Any:
     """A hash of each row of knobs, which padding with ones leaves alone."""
     factors = np.random.default_rng(0).integers(2**31, size=knobs.shape[-1]).astype(np.int32)
-    return ((knobs.astype(np.int32) - 1) * factors).sum(-1, dtype=np.int32)
+    return ((knobs.astype(np.int32) - 1) * factors[None]).sum(-1, dtype=np.int32)
 
 
 def descend(
@@ -100,15 +100,18 @@ def descend(
         knobs, places = _steepest(lattice, _Front(*(each[owner] for each in front)), steps, visited)
         knobs, places = jnp.where(number, knobs, plan.knobs), jnp.where(number, places, plan.places)
         gradient, (value, scored) = jax.grad(merit, has_aux=True)(knobs)
-        margins = tangents.offset + (tangents.slope * places[:, None]).sum(2)
+        margins = tangents.offset[None] + (tangents.slope[None] * places[:, None]).sum(2)
         value += _PENALTY * jnp.minimum(margins, 0).sum(1)
         slope = jnp.nan_to_num(gradient, posinf=0, neginf=0) * jnp.maximum(knobs, 1) * np.log(2).item()
-        slope += _PENALTY * jnp.where(margins[..., None] < 0, tangents.slope, 0).sum(1)
+        slope += _PENALTY * jnp.where(margins[..., None] < 0, tangents.slope[None], 0).sum(1)
 
         reached = _Front(value, places, slope, value < scored.score)
-        own = jnp.where((owner == row[:, None]) & (row < plan.starts)[:, None], value, -jnp.inf)
+        own = jnp.where((owner[None] == row[:, None]) & (row < plan.starts)[:, None], value[None], -jnp.inf)
         best, gains = own.argmax(1), own.max(1) >= front.value - 1e-6
-        moved = (jnp.where(gains, new[best].T, old.T).T for new, old in zip(reached[1:], front[1:]))
+        moved = (
+            jnp.where(gains.reshape(-1, *[1] * (old.ndim - 1)), new[best], old)
+            for new, old in zip(reached[1:], front[1:])
+        )
         front = _Front(jnp.maximum(own.max(1), front.value), *moved)
         trail = Trail(*(each.at[number].set(new) for each, new in zip(trail, (knobs, scored.score, scored.valid))))
         visited = jax.lax.dynamic_update_slice(visited, fingerprint(knobs), (number * STARTS,))
@@ -129,7 +132,7 @@ def _steepest(lattice: Lattice, front: _Front, steps: Steps, visited: Array) -> 
     most.
     """
     places, slope = front.places, front.slope[:, None]
-    straight = front.outside[:, None, None] & (jnp.arange(MOVES) == 0)[:, None]  # back inside the limits
+    straight = front.outside[:, None, None] & (jnp.arange(MOVES) == 0)[None, :, None]  # back inside the limits
     moves = jnp.where(straight, slope / (jnp.abs(slope).max(2, keepdims=True) + 1e-9), steps.moves)
     knobs, ends = lattice.nearest((places[:, None] + moves).reshape(-1, places.shape[1]), jnp)
     change = ends.reshape(steps.moves.shape) - places[:, None]
@@ -138,9 +141,11 @@ def _steepest(lattice: Lattice, front: _Front, steps: Steps, visited: Array) -> 
     rise += steps.noise * jnp.minimum(rise.std(1, keepdims=True), _NOISE)
     rise = jnp.where(front.outside[:, None], (change * slope).sum(2), rise)
     prints, row = fingerprint(knobs).reshape(rise.shape), jnp.arange(len(places))
-    rise = jnp.where((prints[..., None] == visited).any(2), -jnp.inf, rise)
+    rise = jnp.where((prints[..., None] == visited[None, None]).any(2), -jnp.inf, rise)
     for _ in range(2):  # rows that step from one point would often take one step, so later rows give way
         taken = prints[row, rise.argmax(1)]
-        rise = jnp.where(((prints[..., None] == taken) & (row < row[:, None, None])).any(2), -jnp.inf, rise)
+        rise = jnp.where(
+            ((prints[..., None] == taken[None, None]) & (row[None, None] < row[:, None, None])).any(2), -jnp.inf, rise
+        )
     chosen = rise.argmax(1) + MOVES * row
     return knobs[chosen], ends[chosen]

@@ -4,7 +4,7 @@ Counts are held as base-2 logarithms, so that a product over some of the loops i
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from costmodel.lowering.tabulation.tables import SCOPES
 from costmodel.schedule.steps import THREADS, Kind
 
 _LARGEST_LOG = 60.0
+_EXACTLY = 1.0001
+"""Just above 1, so that a body which exactly meets the unroll limit is within it, however its logarithm rounds."""
 
 
 def power(log: Array) -> Array:
@@ -49,7 +51,7 @@ class Body:
         self.virtual = nests.is_kind(Kind.VTHREAD)
         # The threads around a shared buffer fill it together, so they do not repeat its store.
         around = nests.is_kind(Kind.VTHREAD, *THREADS) & nests.outer
-        self.extent = jnp.where(around & self.scope["shared"][:, 0], 1.0, nests.extent)
+        self.extent = jnp.where(around & self.scope["shared"][None, :, 0], 1.0, nests.extent)
         self.log_extent = jnp.log2(self.extent)
         self.log_reach = jnp.log2(nests.tables.reach)
         self.log_iterations = self.log_extent.sum(0)
@@ -62,27 +64,29 @@ class Body:
         self.loads = nests.tables.loads
 
         self.exists = jnp.minimum(self.extent - 1, 1.0)
-        self.vector = nests.is_kind(Kind.VECTORIZE) * (1 - nests.tables.scalarised)
-        steps = self.log_extent * (1 - self.vector) * self.serial
+        self.vector = jnp.float32(nests.is_kind(Kind.VECTORIZE)) * (1 - nests.tables.scalarised)[None]
+        steps = self.log_extent * (1 - self.vector) * jnp.float32(self.serial)
         asked = jnp.log2(jnp.maximum(nests.tables.auto_unroll, unasked))
-        fits = step(1 + 6 * (asked - steps - inner_sum(steps))) * ~nests.is_kind(Kind.VECTORIZE)
-        self.unrolled = jnp.where(nests.is_kind(Kind.UNROLL) | self.virtual, 1.0, fits * self.serial)
+        fits = step(_EXACTLY + 6 * (asked[None] - steps - inner_sum(steps))) * jnp.float32(
+            ~nests.is_kind(Kind.VECTORIZE)
+        )
+        self.unrolled = jnp.where(nests.is_kind(Kind.UNROLL) | self.virtual, 1.0, fits * jnp.float32(self.serial))
         self.inside = self.unrolled + self.vector
-        self.rolled = (1 - self.inside) * self.serial
+        self.rolled = (1 - self.inside) * jnp.float32(self.serial)
         self.log_unrolled, self.log_lanes = self.total(self.unrolled), self.total(self.vector)
         self.bodies = power(self.log_iterations - self.log_unrolled - self.log_lanes)
 
     def total(self, weight: Array) -> Float[Array, "S N"]:
         """log2 of the product of the extents of the loops with this weight."""
-        return (weight * self.log_extent).sum(0)
+        return (jnp.float32(weight) * self.log_extent).sum(0)
 
     def reached(self, weight: Array) -> Float[Array, "S B N"]:
         """log2 of how many elements of each buffer those loops lead to."""
-        return (weight[:, :, None] * self.log_reach).sum(0)
+        return (jnp.float32(weight[:, :, None]) * self.log_reach).sum(0)
 
     def nth(self, among: Array, n: int) -> Float[Array, "L S N"]:
         """A weight of 1 on the n-th innermost (from 0) of the loops in `among` that exist."""
-        present = among * self.exists
+        present = jnp.float32(among) * self.exists
         return present * step(1 - jnp.abs(inner_sum(present) - n))
 
     @cached_property
@@ -100,11 +104,11 @@ class Body:
     @cached_property
     def log_distinct(self) -> Float[Array, "S B N"]:
         """Different elements in one body: what is left to load once common subexpressions are shared."""
-        own = self.inside * ~self.virtual
+        own = self.inside * jnp.float32(~self.virtual)
         boxes = own[:, :, None] * self.log_touched
         # A loop of extent 1 adds nothing to the body, but where it ties with the others it keeps its slope.
         box = jax.lax.stop_gradient(jnp.where(self.extent[:, :, None] > 1, boxes, 0.0).max(0))
-        box = jnp.where(boxes <= box, boxes, 0.0).max(0)
+        box = jnp.where(boxes <= box[None], boxes, 0.0).max(0)
         return jnp.minimum(self.reached(own), box) + self.reached(self.virtual)
 
     @cached_property
@@ -118,19 +122,19 @@ class Body:
     def steps(self) -> Float[Array, "L S B N"]:
         """True strides in elements. A packed weight lies in the order of the loops."""
         packed = self.nests.tables.packed > 0
-        return jnp.where(packed, power(inner_sum(self.log_reach)), self.nests.tables.step)
+        return jnp.where(packed[None], power(inner_sum(self.log_reach)), self.nests.tables.step)
 
     def lines(self, sides: Sequence[Array], log_elements: Array) -> Array:
         """Cache lines that hold so many elements of a box. It has a side for each dimension."""
-        nests = self.nests
+        tables, ranked = self.nests.tables, partial(jax.lax.broadcast_to_rank, rank=log_elements.ndim)
         run = box = whole = jnp.ones(())
-        for side, size in zip(reversed(sides), reversed(jnp.unstack(nests.tables.allocated))):
+        for side, size in zip(reversed(sides), reversed(jnp.unstack(tables.allocated))):
             run, box = run * (1 + whole * (side - 1)), box * side
-            whole = whole * step(2 * side / size - 1) ** 8
-        elements = jnp.minimum(power(log_elements), box)
-        run = jnp.where(nests.tables.packed > 0, elements, run)
-        box = jnp.where(nests.tables.packed > 0, elements, box)
-        return jnp.minimum(box / run * jnp.maximum(run * nests.element / self.cache_line, 1.0), elements) * self.real
+            whole = whole * step(2 * side / ranked(size) - 1) ** 8
+        elements, packed = jnp.minimum(power(log_elements), box), ranked(tables.packed > 0)
+        run, box = jnp.where(packed, elements, run), jnp.where(packed, elements, box)
+        lines = box / run * jnp.maximum(run * ranked(tables.element_bytes) / self.cache_line, 1.0)
+        return jnp.minimum(lines, elements) * jnp.float32(ranked(self.real))
 
     @cached_property
     def footprints(self) -> Float[Array, "L S B N"]:
@@ -140,10 +144,10 @@ class Body:
     def traffic(self, capacity: ArrayLike) -> Float[Array, "S N"]:
         """Bytes brought into a cache: a loop reuses data only if one of its iterations fits."""
         held = self.footprints.sum(2)
-        repeats = power(self.log_iterations - inner_sum(self.log_extent) - self.log_extent)
+        repeats = power(self.log_iterations[None] - inner_sum(self.log_extent) - self.log_extent)
         moved, one_iteration = (
             held * repeats,
-            jnp.concatenate([held[1:], self.real.sum(1)[None] * self.cache_line + 0 * held[:1]]),
+            jnp.concatenate([held[1:], jnp.float32(self.real.sum(1)[None]) * self.cache_line + 0 * held[:1]]),
         )
         without_reuse = one_iteration * repeats * self.extent
         overflow = 1 / (1 + (capacity / jnp.maximum(one_iteration, 1.0)).clip(max=1e4) ** 3)

@@ -70,16 +70,23 @@ def extract(nests: Nests, machine: Mapping[str, ArrayLike]) -> Float[Array, "col
     trips = body.iterations / machine["cores"] / (WARP if is_gpu else 1)
     longest = jnp.where(nests.mask, trips, 0.0).max(0)
     found = _common(body) | quantities | {f"{kind}.{name}": PER * value / trips for name, value in work.items()}
-    found |= {"gpu": is_gpu, "clock_ghz": machine["clock_ghz"], "turns": PER * trips, "share": PER * trips / longest}
+    found |= {
+        "gpu": is_gpu,
+        "clock_ghz": machine["clock_ghz"],
+        "turns": PER * trips,
+        "share": PER * trips / longest[None],
+    }
     if is_gpu:
-        found |= {f"whole.{name}": PER * (work[name] * nests.mask).sum(0) / longest for name in _OVERLAPPING}
+        found |= {
+            f"whole.{name}": PER * (work[name] * jnp.float32(nests.mask)).sum(0) / longest for name in _OVERLAPPING
+        }
     columns = [jnp.broadcast_to(jnp.asarray(found.get(name, 0.0), jnp.float32), trips.shape) for name in NAMES]
     return jnp.log1p(jnp.clip(gradient_stored(jnp.stack(columns)), 0.0, LARGEST)) / math.log(2)
 
 
 def _common(body: Body) -> dict[str, Any]:
     nests = body.nests
-    read = ~body.written & body.real
+    read = (~body.written)[None] & body.real
     adds, multiplies = nests.count("float_add"), nests.count("float_mul")
     outer = power(body.total(nests.outer))
     size = jnp.maximum(nests.tables.shape[:, :, 0], 1.0).prod(0)
@@ -96,24 +103,32 @@ def _common(body: Body) -> dict[str, Any]:
         "branches": nests.count("float_branch", "int_branch") * nests.count("int_cmp"),
         "scalarised": nests.tables.scalarised,
         "recomputation": outer * nests.allocated[:, 0] / size,
-        "allocated_bytes": nests.allocated[:, 0] * nests.element[:, 0] * nests.tables.temporary,
+        "allocated_bytes": nests.allocated[:, 0] * nests.element[:, 0] * jnp.float32(nests.tables.temporary),
         "outer_iterations": outer,
         "unrolled": power(body.log_unrolled),
-        "unrolled_reduction": power(body.total(body.unrolled * body.reduces)),
+        "unrolled_reduction": power(body.total(body.unrolled * jnp.float32(body.reduces))),
         "vector_depth": (body.vector * body.exists * body.loops_inside).sum(0),
-        "parallel_depth": (body.spread * body.exists * body.loops_inside).max(0),
+        "parallel_depth": (jnp.float32(body.spread) * body.exists * body.loops_inside).max(0),
         "written_in_body": distinct[:, 0],
-        "read_in_body": (distinct * read).sum(1),
+        "read_in_body": (distinct * jnp.float32(read)).sum(1),
         "written_hoisted": hoisted[:, 0],
-        "read_hoisted": (hoisted * read).max(1),
+        "read_hoisted": (hoisted * jnp.float32(read)).max(1),
         "packed": (nests.tables.packed > 0).sum(1),
     }
-    writes, reads = body.uses[:, :, 0], (body.uses * read).sum(2)
+    writes, reads = body.uses[:, :, 0], (body.uses * jnp.float32(read)[None]).sum(2)
     strides = jnp.minimum(body.steps, _FAR_STRIDE) * body.uses
     traits = jnp.stack(
-        [body.extent - 1, body.reduces + 0 * writes, writes, reads, strides[:, :, 0], (strides * read).max(2)], 1
+        [
+            body.extent - 1,
+            jnp.float32(body.reduces) + 0 * writes,
+            writes,
+            reads,
+            strides[:, :, 0],
+            (strides * jnp.float32(read)[None]).max(2),
+        ],
+        1,
     )
     for loop in _LOOPS:
-        weight = body.nth(body.serial * 1.0 if loop.startswith("inner") else body.rolled, int(loop[-1]))
+        weight = body.nth(jnp.float32(body.serial) if loop.startswith("inner") else body.rolled, int(loop[-1]))
         found |= zip((f"{loop}.{name}" for name in _TRAITS), (weight[:, None] * traits).sum(0))
     return found

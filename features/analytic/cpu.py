@@ -23,20 +23,22 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     parallel = nests.is_kind(Kind.PARALLEL)
     tasks = power(body.total(parallel))
     share = chunks(tasks, cores) / tasks
-    launches = power(body.total(inner_sum(parallel * body.exists) * ~parallel > 0)) * step(tasks - 1)
+    launches = power(body.total(inner_sum(jnp.float32(parallel) * body.exists) * jnp.float32(~parallel) > 0)) * step(
+        tasks - 1
+    )
 
     # Lanes come from the marked loop or, where the compiler may vectorise unasked, from the innermost one.
     innermost = body.nth(jnp.ones_like(body.serial), 0)
     marked = step(body.log_lanes)
-    lane = marked * body.vector * body.exists + (1 - marked) * innermost
+    lane = marked[None] * body.vector * body.exists + (1 - marked)[None] * innermost
     length = 1 + (lane * (body.extent - 1)).sum(0)
     moves = (lane[:, :, None] * body.uses).sum(0)
-    stride = jnp.minimum((lane[:, :, None] * body.steps * (body.uses > 0)).sum(0), 1e9)
+    stride = jnp.minimum((lane[:, :, None] * body.steps * jnp.float32(body.uses > 0)).sum(0), 1e9)
     strided = moves * step(stride - 1)
     width = machine["vector_bytes"] / jnp.maximum(nests.element.max(1), 1.0)
     pieces = chunks(length, width)
     branches = nests.count("float_branch", "int_branch", "guard_cmp", "reduce_guard_cmp")
-    regular = (1 - step(strided.sum(1))) * (1 - (lane * body.reduces).sum(0)) * step(length / 2 - 1)
+    regular = (1 - step(strided.sum(1))) * (1 - (lane * jnp.float32(body.reduces)).sum(0)) * step(length / 2 - 1)
     automatic = (1 - marked) * regular * (1 - 0.5 * step(branches))
     lane_rolled = (lane * body.rolled).sum(0)  # an unrolled loop is past the loop vectoriser, and packs far less well
     vectorised = marked + automatic
@@ -45,23 +47,25 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     flops = nests.count("float_add", "float_mul", "float_cmp", "float_minmax")
     fused = jnp.minimum(nests.count("float_add"), nests.count("float_mul"))
     reduction = body.loads[:, 0] > 0
-    arithmetic = jnp.maximum(flops - fused + nests.count("select", "int_cast", "float_cast"), reduction)
+    arithmetic = jnp.maximum(flops - fused + nests.count("select", "int_cast", "float_cast"), jnp.float32(reduction))
     iterations = body.iterations * share
 
     # Registers and memory instructions for one body, by buffer.
-    distinct = power(body.log_distinct) * body.real
+    distinct = power(body.log_distinct) * jnp.float32(body.real)
     packed = vectorised[:, None] * (moves - strided)
     registers = distinct * (1 + packed * (pieces / length - 1)[:, None])
     kept = step(body.log_hoisted)
-    pressure = (registers * jnp.where(body.written, reduction[:, None] * 1.0, kept)).sum(1) + 2
+    pressure = (registers * jnp.where(body.written[None], jnp.float32(reduction[:, None]), kept)).sum(1) + 2
     spilled = step(1 - machine["vector_registers"] / pressure)
     fetched = power(-body.log_hoisted)
     touches = registers * (body.bodies * share)[:, None] * (fetched + spilled[:, None] * (1 - fetched))
     reads = touches * body.loads
     gathered = marked[:, None] * strided
     chains = jnp.maximum(registers[:, 0], 1.0)
-    stalled = reduction * step(body.log_hoisted[:, 0] + body.log_unrolled + body.log_lanes - body.log_distinct[:, 0])
-    trips = body.rolled * body.exists * power(body.log_iterations - inner_sum(body.log_extent)) * share
+    stalled = jnp.float32(reduction) * step(
+        body.log_hoisted[:, 0] + body.log_unrolled + body.log_lanes - body.log_distinct[:, 0]
+    )
+    trips = body.rolled * body.exists * power(body.log_iterations[None] - inner_sum(body.log_extent)) * share[None]
 
     l1, l2 = body.traffic(machine["l1_bytes"]), body.traffic(machine["l2_bytes"])
     l3 = body.traffic(machine["l3_bytes"])
@@ -69,7 +73,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     held = nests.allocated * nests.element
     far = (body.footprints[0] * step(jnp.log2(1 + held / machine["l2_bytes"]))).sum(1)
     period = jnp.maximum(nests.tables.period * nests.element[:, 0], 1.0)
-    interleaved = step(tasks - 1) * step(cores - 1) * step(held[:, 0] / period - 1) * nests.at_root
+    interleaved = step(tasks - 1) * step(cores - 1) * step(held[:, 0] / period - 1) * jnp.float32(nests.at_root)
     contested = interleaved * jnp.minimum(2 * cores * machine["cache_line_bytes"] / period, 1.0)
     indexing = nests.count("int_div", "target_div")
     work = {
@@ -96,11 +100,14 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         "l2": l1 * share / machine["cache_line_bytes"],
         "l3": (l2 + far) * share / machine["cache_line_bytes"],
         "memory": l3 * machine["clock_ghz"] / machine["memory_gb_per_s"] * step(held.sum(1) / machine["l3_bytes"]),
-        "launch": launches * nests.at_root,
-        "allocation": outer * share * nests.tables.temporary * step(jnp.log2(1 + held[:, 0] / _STACK_BYTES) - 1),
-        "packing": (held * (nests.tables.packed == 1)).sum(1) / machine["cache_line_bytes"],
+        "launch": launches * jnp.float32(nests.at_root),
+        "allocation": outer
+        * share
+        * jnp.float32(nests.tables.temporary)
+        * step(jnp.log2(1 + held[:, 0] / _STACK_BYTES) - 1),
+        "packing": (held * jnp.float32(nests.tables.packed == 1)).sum(1) / machine["cache_line_bytes"],
     }
-    read = ~body.written & body.real
+    read = (~body.written)[None] & body.real
     quantities = {
         "tasks": tasks,
         "core_use": 8 / (share * cores),
@@ -113,12 +120,12 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         **{f"lanes_{n}": 3 * step(1 - jnp.abs(jnp.log2(length / n))) * (1 - marked) for n in (4, 8, 16, 32, 64)},
         "contested": 16 * contested,
         "written_stride": stride[:, 0] * moves[:, 0],
-        "read_stride": (stride * moves * read).max(1),
-        "contiguous_reads": ((moves - strided) * read).sum(1),
-        "strided_reads": (strided * read).sum(1),
-        "broadcast_reads": ((1 - moves) * read).sum(1),
+        "read_stride": (stride * moves * jnp.float32(read)).max(1),
+        "contiguous_reads": ((moves - strided) * jnp.float32(read)).sum(1),
+        "strided_reads": (strided * jnp.float32(read)).sum(1),
+        "broadcast_reads": ((1 - moves) * jnp.float32(read)).sum(1),
         "registers": pressure,
-        "accumulators": chains * reduction,
+        "accumulators": chains * jnp.float32(reduction),
         "spilled": 8 * spilled,
         "code": power(body.log_unrolled) * (1 + marked * (pieces - 1)) * (arithmetic + 1 + branches),
         "l1_traffic": 16 * l1 / body.iterations,

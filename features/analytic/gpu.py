@@ -58,19 +58,25 @@ def _simulated_warp(body: Body, threads: Array, width: int) -> tuple[Array, Arra
     )
     threads = jnp.round(jax.lax.stop_gradient(threads))[:, None]
     lane = jnp.minimum(
-        jnp.arange(width)[:, None, None, None, None] + width * jnp.floor(threads / (2 * width)), threads - 1
+        jnp.float32(jnp.arange(width)[:, None, None, None, None])
+        + (width * jnp.floor(threads / (2 * width)))[None, None],
+        (threads - 1)[None, None],
     )
-    digit = jnp.floor((lane + 0.5) / below)
-    digit -= extent * jnp.floor((digit + 0.5) / extent)
-    address = (digit.astype(jnp.int32) * jnp.clip(stride, -2e9, 2e9).astype(jnp.int32)).sum(1)
+    digit = jnp.floor((lane + 0.5) / below[None])
+    digit -= extent[None] * jnp.floor((digit + 0.5) / extent[None])
+    address = (digit.astype(jnp.int32) * jnp.clip(stride, -2e9, 2e9).astype(jnp.int32)[None]).sum(1)
     size, word = _log2(nests.element), _log2(_BANK_BYTES)
-    sector = address >> jnp.maximum(_log2(body.cache_line) - size, 0)
-    words, wide = address[:WARP] >> jnp.maximum(word - size, 0), jnp.maximum(size - word, 0)
+    sector = address >> jnp.maximum(_log2(body.cache_line) - size, 0)[None]
+    words, wide = address[:WARP] >> jnp.maximum(word - size, 0)[None], jnp.maximum(size - word, 0)
 
     def fresh(each: Array) -> Array:
-        return ~((each[:, None] == each) & jnp.tri(len(each), k=-1, dtype=bool)[..., None, None, None]).any(1)
+        return ~((each[:, None] == each[None]) & jnp.tri(len(each), k=-1, dtype=bool)[..., None, None, None]).any(1)
 
-    depth = ((((words[:, None] ^ words) & ((_BANKS >> wide) - 1)) == 0) & fresh(words)).sum(1).max(0)
+    depth = (
+        ((((words[:, None] ^ words[None]) & ((_BANKS >> wide) - 1)[None, None]) == 0) & fresh(words)[None])
+        .sum(1)
+        .max(0)
+    )
     return jnp.maximum(depth / (1 << wide), 1.0), fresh(sector).sum(0).astype(jnp.float32)
 
 
@@ -81,7 +87,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     blocks, warps = power(body.total(nests.is_kind(*BLOCKS))), chunks(threads, warp)
     scope = body.scope
 
-    distinct = power(body.log_distinct) * body.real
+    distinct = power(body.log_distinct) * jnp.float32(body.real)
     virtual = power(body.total(body.virtual))
     tile = jnp.maximum(nests.usage.local_bytes / 4, 1.0)
     wanted = _BASE_REGISTERS + tile + 2 * jnp.sqrt(tile)
@@ -106,10 +112,10 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     log_vector = body.reached(body.vector)
     sectors = body.lines(jnp.unstack(nests.tables.warp), jnp.log2(lanes) + log_vector)
     thread = nests.is_kind(*THREADS)
-    last = thread * step(1 - inner_sum(thread * 1.0))
+    last = jnp.float32(thread) * step(1 - inner_sum(jnp.float32(thread)))
     stride = jnp.minimum((last[:, :, None] * body.steps).sum(0), 1e9) * step(lanes - 1)
     rounded = jnp.round(jax.lax.stop_gradient(stride)).astype(jnp.int32)
-    apart = jnp.minimum((rounded & -rounded) * nests.element, _BANKS * _BANK_BYTES)
+    apart = jnp.minimum(jnp.float32(rounded & -rounded) * nests.element, _BANKS * _BANK_BYTES)
     conflicts = jnp.maximum(apart / jnp.maximum(nests.element, _BANK_BYTES) * lanes / WARP, 1.0)
     if WIDE_WARP in machine:  # the tables describe the first 32 lanes
         spills = step(2 * power(log_vector) * lanes * nests.element / machine["cache_line_bytes"] - 1)
@@ -124,45 +130,46 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     run = 1 + (body.unrolled[:, :, None] * step(2 - body.steps) * (power(body.log_reach) - 1)).max(0)
 
     fetched = power(-body.log_hoisted - log_vector)
-    requests = distinct * fetched * (body.bodies * share)[:, None] * jnp.where(body.written, 1.0, body.loads)
-    reads, outside = requests * ~body.written, requests * scope["global"]
+    requests = distinct * fetched * (body.bodies * share)[:, None] * jnp.where(body.written[None], 1.0, body.loads)
+    reads, outside = requests * jnp.float32(~body.written)[None], requests * jnp.float32(scope["global"])
     flops = nests.count("float_add", "float_mul", "float_cmp", "float_minmax", "select")
     arithmetic = jnp.maximum(
-        flops - jnp.minimum(nests.count("float_add"), nests.count("float_mul")), body.loads[:, 0] > 0
+        flops - jnp.minimum(nests.count("float_add"), nests.count("float_mul")), jnp.float32(body.loads[:, 0] > 0)
     )
     issue = iterations * arithmetic * 2 * warp / machine["flops_per_cycle"]
-    fetches = power(body.total(nests.outer & body.serial)) * scope["shared"][:, 0]
+    fetches = power(body.total(nests.outer & body.serial)) * jnp.float32(scope["shared"][:, 0])
     rounds = body.iterations / (outer * threads) * power(-body.log_lanes)  # loads one after another in a thread
-    held = nests.allocated * nests.element * scope["global"]
+    held = nests.allocated * nests.element * jnp.float32(scope["global"])
     asked = (outside * sectors).sum(1) * machine["cache_line_bytes"] * cores
     once = jnp.minimum(held, body.footprints[0]).sum(1)
     missed = once + jnp.maximum(asked - once, 0.0) * step(1 - machine["l2_bytes"] / (1 + once)) * 0.25
     lane_free = power(-body.log_lanes)
-    trips = body.rolled * body.exists * power(body.log_iterations - inner_sum(body.log_extent)) * share
-    rolled_tile = step(body.reached(body.rolled) * scope["local"]).sum(1)
+    trips = body.rolled * body.exists * power(body.log_iterations[None] - inner_sum(body.log_extent)) * share[None]
+    rolled_tile = step(body.reached(body.rolled) * jnp.float32(scope["local"])).sum(1)
     work = {
         "arithmetic": issue * nests.element.max(1).clip(min=4) / 4,
         "math_call": iterations * nests.count("float_call", "float_div"),
-        "dependency": (issue + (reads * scope["shared"]).sum(1)) / (active * jnp.sqrt(distinct[:, 0] + 1e-3)),
-        "shared_load": (reads * scope["shared"] / jnp.sqrt(jnp.minimum(run, 4.0))).sum(1),
-        "shared_store": (requests * scope["shared"])[:, 0],
-        "bank_conflict": (requests * scope["shared"] * (conflicts - 1)).sum(1),
+        "dependency": (issue + (reads * jnp.float32(scope["shared"])).sum(1))
+        / (active * jnp.sqrt(distinct[:, 0] + 1e-3)),
+        "shared_load": (reads * jnp.float32(scope["shared"]) / jnp.sqrt(jnp.minimum(run, 4.0))).sum(1),
+        "shared_store": (requests * jnp.float32(scope["shared"]))[:, 0],
+        "bank_conflict": (requests * jnp.float32(scope["shared"]) * (conflicts - 1)).sum(1),
         "global_request": outside.sum(1),
-        "l2_read": (outside * sectors * ~body.written).sum(1),
+        "l2_read": (outside * sectors * jnp.float32(~body.written)[None]).sum(1),
         "l2_write": (outside * sectors)[:, 0],
         "memory": missed * machine["clock_ghz"] / machine["memory_gb_per_s"],
         "memory_latency": outside.sum(1) / (active * jnp.sqrt(power(body.log_unrolled))),
-        "spill": iterations * spilled * scope["local"].any(1),
+        "spill": iterations * spilled * jnp.float32(scope["local"].any(1)),
         "indexed_local": iterations * rolled_tile * step(jnp.log2(tile) - 3),
         "branch": iterations * lane_free * nests.count("float_branch", "int_branch", "guard_cmp", "reduce_guard_cmp"),
-        "index": iterations * nests.count("int_div") * (scope["global"] & body.real).any(1),
+        "index": iterations * nests.count("int_div") * jnp.float32((scope["global"] & body.real).any(1)),
         "loop": trips.sum(0),
         "barrier": fetches * queue * warps / jnp.minimum(resident, queue),
         "fetch_latency": rounds * fetches * queue / jnp.minimum(resident, queue),
-        "block": queue * nests.at_root,
-        "launch": 1.0 * nests.at_root + 0 * queue,
+        "block": queue * jnp.float32(nests.at_root),
+        "launch": jnp.float32(nests.at_root) + 0 * queue,
     }
-    read = ~body.written & body.real
+    read = (~body.written)[None] & body.real
     quantities = {
         "tasks": blocks,
         "core_use": 8 * blocks / (queue * cores),
@@ -170,7 +177,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         "lane_use": 8 * threads / (warps * warp),
         "vectorised": step(body.log_lanes),
         "written_stride": stride[:, 0],
-        "read_stride": (stride * read).max(1),
+        "read_stride": (stride * jnp.float32(read)).max(1),
         "registers": registers,
         "accumulators": tile,
         "spilled": 8 * spilled,
@@ -185,12 +192,12 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         "waves": waves,
         "tail_use": 8 * jnp.minimum(waves / chunks(blocks, cores * resident), 1.0),
         "written_sectors": sectors[:, 0],
-        "read_sectors": (sectors * read).sum(1),
-        "read_lanes": (lanes * read).sum(1),
-        "conflicts": (conflicts * scope["shared"] * body.real).sum(1),
-        "runs": (jnp.minimum(run, 8.0) * read).sum(1),
+        "read_sectors": (sectors * jnp.float32(read)).sum(1),
+        "read_lanes": (lanes * jnp.float32(read)).sum(1),
+        "conflicts": (conflicts * jnp.float32(scope["shared"]) * jnp.float32(body.real)).sum(1),
+        "runs": (jnp.minimum(run, 8.0) * jnp.float32(read)).sum(1),
         "barriers": fetches,
-        "fetch_rounds": rounds * scope["shared"][:, 0],
+        "fetch_rounds": rounds * jnp.float32(scope["shared"][:, 0]),
         "fetch_use": 8 * useful,
         "auto_unroll": nests.tables.auto_unroll,
     }

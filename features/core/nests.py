@@ -60,9 +60,9 @@ class Nests:
 
     def count(self, *names: str) -> Float[Array, "S N"]:
         """Operations of these kinds in one execution of each store."""
-        return sum(self.tables.counts[COUNTS.index(name)] for name in names)  # type: ignore[return-value]
+        return sum((self.tables.counts[COUNTS.index(name)] for name in names), jnp.zeros_like(self.extent[0]))
 
-    def is_kind(self, *kinds: Kind | str) -> Bool[Array, "L S _"]:
+    def is_kind(self, *kinds: Kind | str) -> Bool[Array, "L S #N"]:
         """Which loops have one of these annotations, such as "parallel" or "thread_x"."""
         numbers = (int(Kind[kind.upper()] if isinstance(kind, str) else kind) for kind in kinds)
         return reduce(operator.or_, (self.tables.kind == number for number in numbers))
@@ -73,13 +73,13 @@ class Nests:
         return Usage(*self.tables.usage)
 
     @cached_property
-    def bound(self) -> Bool[Array, "L S 1"]:
+    def bound(self) -> Bool[Array, "L S #N"]:
         return (self.tables.kind >= int(Kind.VTHREAD)) & (self.tables.kind <= int(Kind.THREAD_Z))
 
     @cached_property
-    def outer(self) -> Bool[Array, "L S 1"]:
+    def outer(self) -> Bool[Array, "L S #N"]:
         """Which loops belong to other stages."""
-        return self.level < self.tables.outer_loops
+        return self.level < self.tables.outer_loops[None]
 
     @cached_property
     def at_root(self) -> Bool[Array, "S N"]:
@@ -111,7 +111,7 @@ class Nests:
     def margins(self) -> Float[Array, "limit N"]:
         """The room left in each GPU limit, as `log2(limit / use)`: negative past the limit, and 1 on a CPU."""
         room = jnp.maximum(self.tables.allowance, 0.5) / jnp.maximum(self.tables.usage.max(1), 0.5)
-        return jnp.where(self.tables.is_gpu, jnp.log2(room), 1.0)
+        return jnp.where(self.tables.is_gpu[None], jnp.log2(room), 1.0)
 
     @property
     def valid(self) -> Bool[Array, " N"]:
@@ -142,12 +142,13 @@ def pick(array: Array, *indices: Array) -> Array:
     """
     flat = indices[0]
     for index, size in zip(indices[1:], array.shape[1:]):
-        flat = flat * size + index
+        flat = flat * size + jax.lax.broadcast_to_rank(index, flat.ndim)
     rows = array.reshape(-1, array.shape[-1])
     if flat.shape[-1] == 1:
         return rows.at[flat[..., 0]].get(mode="promise_in_bounds")
     # XLA gathers one number at a time, and would slow down whatever it fused with that.
-    rows, flat = jax.lax.optimization_barrier((rows, flat * rows.shape[1] + jnp.arange(rows.shape[1])))
+    column = jax.lax.broadcasted_iota(flat.dtype, flat.shape, flat.ndim - 1) * int(rows.shape[1] > 1)
+    rows, flat = jax.lax.optimization_barrier((rows, flat * rows.shape[1] + column))
     return jax.lax.optimization_barrier(rows.reshape(-1).at[flat].get(mode="promise_in_bounds"))
 
 

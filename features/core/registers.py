@@ -72,7 +72,7 @@ def _interpret_jvp(primals: tuple, tangents: tuple) -> tuple[Registers, Register
     def backwards(back: Array, file: Array) -> Array:
         n = sloped - 1 - back
         code, own = program[n].T, jax.lax.dynamic_slice_in_dim(file, start + n * LANES, LANES)
-        return file.at[code[1:]].add(jax.lax.optimization_barrier(slopes(code) * own), mode="promise_in_bounds")
+        return file.at[code[1:]].add(jax.lax.optimization_barrier(slopes(code) * own[None]), mode="promise_in_bounds")
 
     def system(file: Array) -> Array:
         code = program.reshape(-1, 4).T
@@ -89,7 +89,7 @@ def _interpret_jvp(primals: tuple, tangents: tuple) -> tuple[Registers, Register
 
 
 def _nearest(x: Array) -> Array:
-    return jnp.floor(jnp.clip(x, -_INT_RANGE, _INT_RANGE) + 0.5 * (jnp.abs(x) < 2.0**23)).astype(jnp.int32)
+    return jnp.floor(jnp.clip(x, -_INT_RANGE, _INT_RANGE) + 0.5 * jnp.float32(jnp.abs(x) < 2.0**23)).astype(jnp.int32)
 
 
 def _pick(op: Array, results: dict[int, Array], default: Array) -> Array:
@@ -121,7 +121,11 @@ def _execute(op: Int[Array, "lane 1"], real: Array, whole: Array) -> tuple[Array
         tape.GATE: jnp.clip(a - 1, 0, 1),
     }
     value = _pick(op, results, jnp.where(first, a, b))
-    integers = {tape.FMA: i * j + k, tape.CEILDIV: quotient + (remainder > 0), tape.CHOOSE: jnp.where(i > 0, j, k)}
+    integers = {
+        tape.FMA: i * j + k,
+        tape.CEILDIV: quotient + jnp.int32(remainder > 0),
+        tape.CHOOSE: jnp.where(i > 0, j, k),
+    }
     exact = _pick(op, integers, jnp.where(first, i, j))
     trusted = integral & (op <= tape.CHOOSE) & ((op != tape.CEILDIV) | (divisor < _INT_RANGE))
     fits = trusted & (jnp.abs(value) < _INT_RANGE)
@@ -136,7 +140,7 @@ def _slopes(op: Array, a: Array, b: Array, c: Array) -> Array:
     zero, divisor = jnp.zeros_like(a), jnp.maximum(b, 1.0)
     shrink = jnp.where((a <= 0) | (a >= divisor * (1 - 1e-6)), 1 / divisor, 0)
     first = jnp.where(op == tape.MIN, a < b * (1 - 1e-6), a > b).astype(a.dtype)
-    gate = jnp.where(a == 2, 0.5, (a >= 1) & (a < 2))
+    gate = jnp.where(a == 2, 0.5, jnp.float32((a >= 1) & (a < 2)))
     by_a = {tape.FMA: b, tape.MIN: first, tape.MAX: first, tape.CEILDIV: shrink, tape.GATE: gate}
     by_b = {tape.FMA: a, tape.MIN: 1 - first, tape.MAX: 1 - first, tape.CEILDIV: -shrink * a / divisor}
     by_a[tape.CHOOSE], by_b[tape.CHOOSE] = jnp.clip(b - c, -_STEEPEST, _STEEPEST), a

@@ -82,14 +82,11 @@ def test_a_sketchs_tables_give_what_each_schedules_own_tables_do(recorded, gpu):
     def kernel(tables, knobs):
         return extract.rows_from_host(EVERYTHING, machine_of(hardware, schedules[0].sketch.target), tables, knobs)
 
-    # Work is counted for 256 iterations, and float32 leaves some 1e-5 of an operation in each where there is none.
-    slack = np.array([16 * name.startswith(("analytic.cpu.", "analytic.gpu.")) for name in EVERYTHING.names])
     for schedule, expected, keep in zip(schedules, concrete, mask):
         rows, real, valid = in_chunks(
             kernel, tables_of(schedule.sketch).padded(bucket), np.array([schedule.knobs]), chunk=1
         )
-        counts = (np.exp2(each.astype(float)) for each in (rows[real], expected[keep]))
-        np.testing.assert_allclose(*(each + slack for each in counts), rtol=1.5e-3, err_msg=str(schedule))
+        np.testing.assert_allclose(rows[real], expected[keep], atol=1e-3, err_msg=str(schedule))
         assert valid[0] == (not exceeded(nest_of(schedule), schedule.sketch.target))
 
 

@@ -50,7 +50,7 @@ def test_a_batch_of_several_blocks_has_the_scores_and_derivatives_of_its_rows():
         return arrays["scale"] * (some**3).sum(0) + arrays["whole"]
 
     def total(scale, some):
-        return (in_blocks(scorer, {"scale": scale, "whole": 1}, some) * np.arange(300)).sum()
+        return (in_blocks(scorer, {"scale": scale, "whole": 1}, some) * np.arange(300.0)).sum()
 
     weighted = np.arange(300) * knobs
     np.testing.assert_allclose(in_blocks(scorer, {"scale": 2.0, "whole": 1}, knobs), 2 * (knobs**3).sum(0) + 1, 1e-5)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from costmodel import CostModelError, read_log, workload
+from costmodel import CostModelError, evaluate, read_log, workload
 from costmodel.api.tune import tune
 from costmodel.cli import app
 from costmodel.files import claimed
@@ -47,12 +47,13 @@ def test_the_result_is_the_fastest_trial_and_computes_the_product(tmp_path):
     assert curve == pytest.approx(np.minimum.accumulate([1e3 * each.time for each in logged(tmp_path)]), rel=1e-5)
 
 
-def test_the_model_learns_the_machine_from_its_trials():
-    """One run in four ends a factor of two short, and rounding can change which, so it takes three."""
-    runs = [tune(GRAPH, 48, runner=made_up, seed=seed, **QUICK).tasks[0].records for seed in range(3)]
-    times = np.array([[record.time for record in records] for records in runs])
-    assert times.min() == pytest.approx(1e-9 * GRAPH.flops)
-    assert times[:, 32:].mean() < 0.9 * times[:, :16].mean()
+@pytest.mark.parametrize("seed", range(2))
+def test_the_model_learns_the_machine_from_its_trials(seed):
+    result = tune(GRAPH, 48, runner=made_up, seed=seed, **QUICK)
+    assert result.best_ms == pytest.approx(1e-6 * GRAPH.flops)
+    seen = result.tasks[0].records[:32]  # the last batch is not learned from
+    before, after = (evaluate(model, seen, tasks=GRAPH)["pairwise"] for model in ("x86", result.model))
+    assert before < 0.7 and after > 0.85
 
 
 def test_an_interrupted_run_goes_on_without_losing_or_repeating_a_trial(tmp_path):

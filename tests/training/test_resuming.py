@@ -91,8 +91,9 @@ def test_a_checkpoint_of_other_settings_is_kept_and_a_damaged_one_is_passed_over
     assert "is damaged" in caplog.text
 
 
-def test_a_version_1_checkpoint_is_taken_up(data, small_recipe, unbroken, steps, tmp_path):
-    shutil.copytree(DATA / "checkpoints-v1", tmp_path / "model.checkpoints")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_is_taken_up(data, small_recipe, unbroken, steps, tmp_path, version):
+    shutil.copytree(DATA / f"checkpoints-v{version}", tmp_path / "model.checkpoints")
     same(costmodel.train(data, output=tmp_path / "model", config=small_recipe), unbroken, 1e-3)
     assert len(steps) == 80 - 57
 
