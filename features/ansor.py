@@ -62,7 +62,7 @@ def extract(nests: Nests, buffers: int = 5, cache_line: int | None = None) -> Fl
         exists.sum(0),
         nests.tables.auto_unroll,
     ]
-    line = nests.tables.cache_line if cache_line is None else jnp.float32(cache_line)
+    line = nests.tables.cache_line if cache_line is None else jnp.full(1, cache_line, jnp.float32)
     return jnp.concatenate(
         [
             slog(jnp.stack([zero if count is None else count * total for count in counts.values()])),

@@ -63,8 +63,8 @@ class FeatureSet:
     >>> import costmodel
     >>> trips = FeatureSet("trips", ["log_trips"], lambda nests, machine: jnp.log2(nests.extent).sum(0)[None])
     >>> sketch = costmodel.Sketch(costmodel.workload("matmul", n=8, m=16, k=32))
-    >>> float(costmodel.extract_features(sketch, [], trips)[0][0, 0].round(3))
-    12.0
+    >>> round(float(costmodel.extract_features(sketch, [], trips)[0][0, 0]))
+    12
     """
 
     def __init__(

@@ -90,7 +90,7 @@ seeds = [0, 1]
 data.one = {{ logs = "epyc-zen3", test_share = 0.5, tasks = "tasks.pkl" }}
 variants.small = {{ recipe = {str(small_recipe)!r} }}
 """)
-    with mock.patch("costmodel.api.experiment.as_html", return_value=""):
+    with mock.patch("costmodel.training.experiments.report.as_html", return_value=""):
         there, here = (
             costmodel.experiment(tmp_path / "trial.toml", tmp_path / name, data=measured, **where)["runs"]
             for name, where in (("there", {"ray": cluster.address}), ("here", {"processes": 1}))

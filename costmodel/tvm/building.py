@@ -30,8 +30,8 @@ class Builder(PyBuilder):
     import those, outside the time-out.
 
     >>> builder = Builder(workers=1)
-    >>> builder.build([])
-    []
+    >>> len(builder.build([]))
+    0
     >>> builder.close()
     """
 

@@ -109,7 +109,7 @@ def test_the_shipped_model_knows_its_tasks(measured, caplog):
 def test_every_network_is_scored_and_tasks_have_names(folder):
     shutil.copy("tasks.pkl", "other.pkl")
     text = run("eval mine.model log.json --network tasks.pkl --network other.pkl").stdout
-    assert all(f"{name} over 4 tasks" in text for name in ("tasks.pkl", "other.pkl", "Network score"))
+    assert all(each in text for each in ("tasks.pkl, over 4", "other.pkl, over 4", "TenSet's score", "TLP's score"))
     assert '["' not in text and "x" in text.splitlines()[3]
 
 

@@ -98,7 +98,7 @@ def test_a_new_version_of_a_feature_set_is_noticed(logs, build, tmp_path, monkey
 
     build(logs, sets=SET)
     monkeypatch.setitem(SETS, SET, SETS[SET]._replace(version=2))
-    with pytest.raises(CostModelError, match="another version"):
+    with pytest.raises(CostModelError, match="other code"):
         featurize(tmp_path / "set", sets=SET)
     assert build()["featurised"] == 4
 
