@@ -22,15 +22,21 @@ from costmodel.schedule.sketch import Structure
 class Features(plugins.WithParts, frozen=True, kw_only=True):
     """Which columns to extract. `buffers` and `cache_line` (bytes; by default the target's) are options of `ansor`.
 
-    `own` describes the sets that are a researcher's. It is filled in from their definitions.
+    `own` describes the sets that are a researcher's. It is filled in from their definitions. `columns` names
+    some of the columns of `analytic`, in place of all.
     """
 
     sets: tuple[str, ...] = ("ansor",)
     buffers: Annotated[int, msgspec.Meta(ge=1, le=64)] = 5
     cache_line: Annotated[int, msgspec.Meta(ge=1)] | None = None
     own: tuple[OwnSet, ...] | msgspec.UnsetType = msgspec.UNSET
+    columns: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
+        if self.columns == analytic.NAMES or "analytic" not in self.sets or not self.columns:
+            msgspec.structs.force_setattr(self, "columns", msgspec.UNSET)
+        for name in set(self.columns or ()) - set(analytic.NAMES):
+            raise CostModelError(f"The set `analytic` has no column {name!r}. {suggestion(name, analytic.NAMES)}")
         own = [self.own_sets.get(name) or _defined(name) for name in self.sets if name not in SETS]
         msgspec.structs.force_setattr(self, "own", tuple(own) or msgspec.UNSET)
         if not self.sets or len(set(self.sets)) < len(self.sets) or self.buffers < 1 or (self.cache_line or 1) < 1:
@@ -86,6 +92,25 @@ class Features(plugins.WithParts, frozen=True, kw_only=True):
         """These settings as keyword arguments of the functions that featurise."""
         sets = [plugins.part(KIND, self.own_sets[name].label) if name in self.own_sets else name for name in self.sets]
         return {"sets": sets, "buffers": self.buffers, "cache_line": self.cache_line}
+
+    def written(self) -> dict[str, Any]:
+        """As a file holds them: with every column of `analytic` named, since that set grows."""
+        return msgspec.to_builtins(self) | (
+            {"columns": self.columns or analytic.NAMES} if "analytic" in self.sets else {}
+        )
+
+    @classmethod
+    def read(cls, table: dict[str, Any]) -> "Features":
+        """From a file. One of format version 1 names no columns."""
+        return msgspec.convert({"columns": analytic.FIRST} | table, cls)
+
+    def modelled(self) -> "Features":
+        """With only those columns of `analytic` that the analytic model reads, if they are all here."""
+        return (
+            self.changed(columns=analytic.MODELLED)
+            if set(self.columns or analytic.NAMES) >= set(analytic.MODELLED)
+            else self
+        )
 
     def changed(self, **fields: Any) -> "Features":
         return Features(**msgspec.structs.asdict(self) | fields)
@@ -152,7 +177,10 @@ SETS = {
     ),
     "loop_block": Extractor(1, lambda _: loop_block.NAMES, lambda nests, *_: loop_block.extract(nests)),
     "analytic": Extractor(
-        1, lambda _: analytic.NAMES, lambda nests, machine, _: analytic.extract(nests, machine), True
+        1,
+        lambda options: options.columns or analytic.NAMES,
+        lambda nests, machine, options: analytic.extract(nests, machine, options.columns or analytic.NAMES),
+        True,
     ),
     "on_chip": Extractor(1, lambda _: FEATURE_NAMES, None, True, on_chip.of_sketch),
     "steps": Extractor(1, lambda _: steps.NAMES, None, False, steps.of_sketch),

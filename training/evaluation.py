@@ -1,7 +1,7 @@
 """Scoring records, ranking them, and judging scores against measured times."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,18 +19,30 @@ from costmodel.training import metrics
 _ROWS = 8192
 
 
-def scored(model: Model, chunks: Iterable[Dataset]) -> tuple[Dataset, np.ndarray]:
-    """The records, without their features, and their scores `[record, member]`."""
-    parts, scores = [], []
+def scored(models: Mapping[str, Model], chunks: Iterable[Dataset]) -> tuple[Dataset, np.ndarray, dict[str, np.ndarray]]:
+    """The records, without their features; their scores `[record, member]`; and their `Model.times`.
+
+    Each record is scored by the model for its kind of machine.
+    """
+    parts, scores, times = [], [], []
     for data in chunks:
-        for kind in {kind_of(task.target) for task in data.present}:
+        kinds = np.array([kind_of(task.target) for task in data.tasks], object)[data.records["task"]]
+        members = np.zeros((len(data), models["cpu"].design.network.members), np.float32)
+        predicted = models["cpu"].times(np.zeros(len(data)))
+        for kind in set(kinds):
+            model, own = models[kind or "cpu"], kinds == kind
             model.provenance.check(kind)
-        scores.append(metrics.member_scores(model, data))
+            members[own] = metrics.member_scores(model, data if own.all() else data.select(own))
+            for name, ms in model.times(members[own].mean(1)).items():
+                predicted[name][own] = ms
+        scores.append(members)
+        times.append(predicted)
         parts.append(replace(data, rows=np.zeros((0, 0), np.float32)))
-    return Dataset.join(parts), np.concatenate(scores)
+    joined = Dataset.join(parts)
+    return joined, np.concatenate(scores), {name: np.concatenate([each[name] for each in times]) for name in times[0]}
 
 
-def ranking(data: Dataset, members: np.ndarray) -> Iterator[dict[str, Any]]:
+def ranking(data: Dataset, members: np.ndarray, times: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
     """A row for each record, as `rank` returns them."""
     scores, places, spread = members.mean(1), np.zeros(len(data), int), np.zeros(len(data), np.float32)
     for _, own in data.by_task():
@@ -39,6 +51,7 @@ def ranking(data: Dataset, members: np.ndarray) -> Iterator[dict[str, Any]]:
         spread[own] = (members[own] - offsets).std(1)  # a rank loss leaves each member an arbitrary offset in each task
     columns = {name: data.records[name] for name in ("file", "line", "task")} | {"score": scores, "rank": places}
     columns |= {"uncertainty": spread} if members.shape[1] > 1 else {}
+    columns |= times
     for start in range(0, len(data), _ROWS):
         for values in zip(*(column[start : start + _ROWS].tolist() for column in columns.values())):
             row: Any = {name: None if value != value else value for name, value in zip(columns, values)}

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 from flax import serialization
+from msgspec.structs import replace
 
 from costmodel import plugins
 from costmodel.datasets.dataset import Dataset
 from costmodel.errors import CostModelError, log
 from costmodel.model.design import Design, Weights
 from costmodel.model.model import Model
-from costmodel.model.provenance import trained_on
+from costmodel.model.provenance import COVERAGE, trained_on
 from costmodel.training import metrics
 from costmodel.training.checkpoints import Checkpoints, TrainingState, optimizer_state, run_digest
 from costmodel.training.devices import Devices
@@ -27,6 +28,7 @@ Progress = Callable[[int, int, str], None]
 
 _LEAST_SPREAD = 0.3
 _FEW_RECORDS = 4000
+_FADING = 0.25
 _MOST_VALIDATION = 50_000
 _PENDING_LOSSES = 64
 
@@ -47,7 +49,7 @@ def trained(
     """
     if init:
         init.require(data.features)
-        data = data.narrowed(init.features)
+    data = data.narrowed(init.features if init else replace(recipe, features=data.features).read)
     run = _Run(data, recipe, seed, init, devices or Devices(every=False))
     with run.devices.together():
         if checkpoints or run.devices.count > 1:
@@ -66,13 +68,15 @@ def trained(
         _check_padding(Model(run.design, weights), data.padded(np.concatenate(run.groups)[:8]))
     learnt = [data.tasks[data.records["task"][own[0]]] for own in run.groups]
     info = {
-        "recipe": msgspec.to_builtins(msgspec.structs.replace(recipe, features=data.features)),
+        "recipe": msgspec.to_builtins(replace(recipe, features=data.features.changed(columns=()))),
         "seed": seed,
         "records": sum(map(len, run.groups)),
         "tasks": len(run.groups),
         "curves": run.position.curves,
         **trained_on(((task.key, task.target) for task in learnt), init.provenance if init else None),
     }
+    if run.design.network.timed and (factor := run.time_factor(members)):
+        info["time_factor"] = factor
     return Model(run.design, weights, data.hardware or (init.hardware if init else None), info)
 
 
@@ -82,14 +86,14 @@ class _Run:
     def __init__(self, data: Dataset, recipe: Recipe, seed: int, init: Model | None, devices: Devices) -> None:
         self.data, self.recipe, self.seed, self.init, self.devices = data, recipe, seed, init, devices
         self.design = init.design if init else Design(data.features, recipe.network)
-        self.single = self.design._replace(network=msgspec.structs.replace(self.design.network, members=1))
+        self.single = self.design._replace(network=replace(self.design.network, members=1))
         self.groups, settings = data.learnable(), recipe.training
         self.method = Method(self.single, settings.loss, settings.optimizer or None, settings.mix_tasks)
         records, tasks = sum(map(len, self.groups)), -(-settings.tasks // devices.count) * devices.count
         if tasks != settings.tasks:
             log.info(f"A step takes {tasks} tasks and not {settings.tasks}, to share among {devices.count} devices.")
         decay = settings.weight_decay * min(1.0, (_FEW_RECORDS / records) ** 0.25)
-        self.settings = msgspec.structs.replace(settings, tasks=tasks)
+        self.settings = replace(settings, tasks=tasks)
         steps = round(settings.epochs * records / (tasks * settings.records))
         least = settings.fine_tune_steps if init and settings.fine_tune_steps is not None else settings.min_steps
         self.steps = min(max(steps, least), settings.max_steps)
@@ -129,13 +133,15 @@ class _Run:
             self.position = TrainingState(curves=[*self.position.curves, []])
         state = optimizer_state(arrays, fresh_state(self.method, arrays["weights"], self.rates))
         anchor, arrays["weights"], arrays["optimizer"] = devices.copy((anchor, arrays["weights"], state))
-        sampler = self.data.sampler(groups, (settings.tasks, settings.records), (self.seed, member), self.stores)
+        sampler = self.data.sampler(
+            groups, (settings.tasks, settings.records), (self.seed, member), self.stores, settings.by_records
+        )
         at, note = self.position, ""
         while (step := at.step) < self.steps and at.waited < settings.patience:
             batch = devices.split(sampler.batch(step, devices.share(settings.tasks)))
             draw = np.uint32(hash((self.seed, member, step)) % 2**32)
             arrays["weights"], arrays["optimizer"], loss = take_step(
-                self.method, arrays["weights"], anchor, arrays["optimizer"], batch, self.rates, draw
+                self.method, arrays["weights"], anchor, arrays["optimizer"], batch, self._rates(step), draw
             )
             at.step += 1
             self._losses.append(loss)
@@ -152,6 +158,25 @@ class _Run:
         groups = self.data.comparable([own[~mask[own]] if mask[own].any() else own for own in self.groups])
         held = np.concatenate([own[mask[own]] for own in self.groups])[: None if groups else 0]
         return groups or self.groups, self.data.select(held[:: len(held) // _MOST_VALIDATION + 1])
+
+    def time_factor(self, members: list[Weights]) -> float | None:
+        """The factor within which `COVERAGE` of the held-out times lie, each by the member that has not seen it.
+
+        The records of a task err together, so with few tasks the quantile is taken further out, as in conformal
+        prediction.
+        """
+        errors, tasks = [np.zeros(0)], 0
+        for member, weights in enumerate(members if self.settings.validation else ()):
+            if len(held := self._split(member)[1]):
+                errors.append(np.abs(_scores(self.single, weights, held) + np.log(held.times)))
+                tasks += len(held.present)
+        if not len(found := np.concatenate(errors)):
+            return None
+        return float(np.exp(np.quantile(found, min(COVERAGE * (1 + 1 / tasks), 0.99))))
+
+    def _rates(self, step: int) -> Rates:
+        """The noise fades out at the end, or a predicted time would be right only under noise."""
+        return self.rates._replace(noise=self.rates.noise * np.float32(min((1 - step / self.steps) / _FADING, 1)))
 
     def collect_losses(self) -> None:
         """Reading a loss waits for its step, so it is done now and then."""
@@ -207,10 +232,14 @@ def _check_padding(model: Model, padded: tuple[np.ndarray, np.ndarray]) -> None:
         )
 
 
+def _scores(design: Design, weights: Weights, data: Dataset) -> np.ndarray:
+    member: Any = {name: np.asarray(array)[None] for name, array in weights.items()}
+    return metrics.member_scores(Model(design, member), data)[:, 0]
+
+
 def _validate(design: Design, weights: Weights, data: Dataset) -> float | None:
     groups = data.comparable()
     if not groups:
         return None
-    member: Any = {name: np.asarray(array)[None] for name, array in weights.items()}
-    scores = metrics.member_scores(Model(design, member), data)[:, 0]
+    scores = _scores(design, weights, data)
     return float(np.mean([metrics.pairwise(scores[own], data.records["time"][own]) for own in groups]))

@@ -43,6 +43,8 @@ class Training(plugins.WithParts, frozen=True, kw_only=True):
     """With "analytic" pooling, the weight of the error in log seconds."""
     mix_tasks: bool = False
     """Rank a step's records as one list, by throughput relative to their task's best, as TenSet does."""
+    by_records: bool = False
+    """Draw a task in proportion to its records, and not each as often as any other."""
     validation: _Share = 0.1
     split: Split = "task"
     checks: _Count = 10
@@ -68,6 +70,11 @@ class Recipe(Config, frozen=True, kw_only=True):
     features: Features = Features()
     network: Architecture = Architecture()
     training: Training = Training()
+
+    @property
+    def read(self) -> Features:
+        """The columns that its network reads."""
+        return self.features.modelled() if self.network.timed else self.features
 
     def for_data(self, features: Features, fresh: bool) -> "Recipe":
         """Where the data lack the analytic model's columns that it expects, the stores' times are learned outright."""

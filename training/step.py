@@ -81,7 +81,7 @@ class Method(NamedTuple):
                 "of shape (): take the mean where `where` is true."
             )
         if timed:
-            error = optax.huber_loss(-scores, log_times + jnp.log(batch.best), delta=0.5)
+            error = optax.huber_loss(-scores, log_times + jnp.log(batch.best), delta=0.25)
             value += rates.calibration * jnp.mean(error, where=batch.where)
         return value
 
@@ -105,6 +105,10 @@ def step(
     noise = rates.noise * jax.random.normal(key, (shape[0], batch.rows.shape[-1]))
     keys = jax.random.split(jax.random.fold_in(key, 1), shape) if design.network.module else None
 
+    def score(weights: Weights, key: Array | None, *record: Array) -> Array:
+        network = design.member(weights, key)
+        return -network.log_time(*record) if design.network.timed else network(*record)
+
     def objective(trained: Weights) -> tuple[Array, Array]:
         every, value = weights | trained, jnp.zeros(())
         if design.network.timed:  # the constants are fitted as if there were no network, so they keep their meaning
@@ -114,7 +118,7 @@ def step(
             value += method.judged(scores, batch, rates)
             every[_CONSTANTS] = jax.lax.stop_gradient(every[_CONSTANTS])
         if design.network.depth or not design.network.timed:
-            one = jax.vmap(lambda key, *record: design.member(every, key)(*record), (0, 0, 0, None))
+            one = jax.vmap(partial(score, every), (0, 0, 0, None))
             scores = jax.vmap(one)(keys, batch.rows, batch.mask, noise)
             value += method.judged(scores, batch, rates)
         return value, scores

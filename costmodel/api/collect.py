@@ -51,7 +51,7 @@ def collect(
     if count < 0:
         raise CostModelError(f"Cannot collect {count} schedules a task. Give a count of 0 or more.")
     sources, root = tasks_listed(tasks), Path(output)
-    jobs, machine = plan(sources, hardware, target, packing)
+    jobs, machine = plan(sources, hardware, target, packing, runner)
     cluster = Cluster(ray) if ray else None
     share_gpu()
     with nullcontext() if cluster else opened(runner, machine, inputs) as timer:  # a mistake shows before any writing
@@ -59,7 +59,7 @@ def collect(
             if not isinstance(source, Graph | Task):
                 keep_tasks(Path(source), root)
         if cluster:
-            planner = partial(plan, sources, hardware, target, packing)
+            planner = partial(plan, sources, hardware, target, packing, runner)
             return collect_on(
                 cluster, planner, Timer(runner, inputs), root, count, partial(fill, rules=rules, seed=seed)
             )

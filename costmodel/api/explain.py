@@ -18,7 +18,7 @@ from costmodel.schedule.sketch import Schedule
 def explain(
     schedule: Schedule,
     other: Schedule | None = None,
-    model: PathLike | Model = "x86",
+    model: PathLike | Model | None = None,
     hardware: PathLike | Hardware | None = None,
     *,
     plot: PathLike | None = None,
@@ -26,7 +26,7 @@ def explain(
     """Where a schedule's predicted time goes, and which knob to move which way; with `other`, why one of them wins.
 
     `schedules` has an entry for each, `comparison` is None for one, and `notes` holds what a reader should know.
-    `plot` names a .png, .svg or .pdf file for the roofline.
+    `plot` names a .png, .svg or .pdf file for the roofline. With no `model`, it is the shipped one for the target.
 
     >>> import costmodel
     >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
@@ -44,7 +44,7 @@ def explain(
 def explain_log(
     path: PathLike,
     lines: Sequence[int] = (),
-    model: PathLike | Model = "x86",
+    model: PathLike | Model | None = None,
     hardware: PathLike | Hardware | None = None,
     *,
     plot: PathLike | None = None,

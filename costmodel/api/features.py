@@ -35,11 +35,12 @@ def featurize(
     if output is not None:
         files.check_output(output, "features")
     sources = Sources(logs, read_work_folder, **reading)
-    data = sources.dataset(features_named(sets, buffers=buffers, cache_line=cache_line))
+    data = sources.dataset(sources.offered(features_named(sets, buffers=buffers, cache_line=cache_line)))
     return {"features": data.padded()[0]} | (record_arrays(data) if output is None else stream_to_npz([data], output))
 
 
 def write_features(logs: Logs, output: PathLike, sets: Any, options: Any, **reading: Any) -> dict[str, np.ndarray]:
     """Write a features file in bounded memory, and return every array but `features`."""
     files.check_output(output, "features")
-    return stream_to_npz(Sources(logs, read_work_folder, **reading).stream(features_named(sets, **options)), output)
+    sources = Sources(logs, read_work_folder, **reading)
+    return stream_to_npz(sources.stream(sources.offered(features_named(sets, **options))), output)

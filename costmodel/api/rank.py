@@ -6,20 +6,22 @@ from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
 
+from costmodel.api.models import models_for
 from costmodel.api.work_folders import read_work_folder
 from costmodel.datasets.networks import weights_in
 from costmodel.datasets.sources import Logs, Reading, Sources
 from costmodel.features.sets import Features
 from costmodel.files import PathLike, Paths, listed
-from costmodel.model.model import Model, load_model
+from costmodel.model.model import Model
 from costmodel.training import evaluation
 
 
-def rank(model: PathLike | Model, logs: Logs = None, **reading: Unpack[Reading]) -> list[dict[str, Any]]:
+def rank(model: PathLike | Model | None, logs: Logs = None, **reading: Unpack[Reading]) -> list[dict[str, Any]]:
     """A dict for each record, in input order: `file`, `line`, `task` (its workload key), `score` and `rank`.
 
     A higher score is faster, and rank 1 is the best of its task. An invalid schedule has the score None and ranks last.
-    An ensemble adds `uncertainty`. Measured times play no part.
+    An ensemble adds `uncertainty`. A model with an analytic part adds `predicted_ms`, and the `low_ms` and `high_ms` of
+    its 90% interval. Measured times play no part. The model None is the shipped one for each record's target.
 
     >>> import costmodel
     >>> tasks = costmodel.unpack_demo("data")
@@ -30,14 +32,14 @@ def rank(model: PathLike | Model, logs: Logs = None, **reading: Unpack[Reading])
     return list(ranked(model, logs, **reading))
 
 
-def ranked(model: PathLike | Model, logs: Logs = None, **reading: Unpack[Reading]) -> Iterator[dict[str, Any]]:
+def ranked(model: PathLike | Model | None, logs: Logs = None, **reading: Unpack[Reading]) -> Iterator[dict[str, Any]]:
     """Yield the rows that `rank` returns, without holding them all."""
-    sources, loaded = Sources(logs, read_work_folder, **reading), load_model(model)
-    return evaluation.ranking(*evaluation.scored(loaded, sources.stream(loaded.features)))
+    models = models_for(model, sources := Sources(logs, read_work_folder, **reading))
+    return evaluation.ranking(*evaluation.scored(models, sources.stream(models["cpu"].features)))
 
 
 def evaluate(
-    model: PathLike | Model | ArrayLike, logs: Logs = None, *, network: Paths = None, **reading: Unpack[Reading]
+    model: PathLike | Model | ArrayLike | None, logs: Logs = None, *, network: Paths = None, **reading: Unpack[Reading]
 ) -> dict[str, Any]:
     """Judge a ranking against measured times: means over tasks, `by_task`, and the `skipped` tasks.
 
@@ -52,8 +54,10 @@ def evaluate(
     networks = {str(path): weights_in(path) for path in listed(network)}
     reading["tasks"] = [*listed(reading.get("tasks")), *networks]
     sources = Sources(logs, read_work_folder, **reading)
-    if not isinstance(model, str | os.PathLike | Model):
+    if model is not None and not isinstance(model, str | os.PathLike | Model):
         data = sources.dataset(sources.features or Features(sets=("loop_block",)))
         return evaluation.judged(data, evaluation.given_scores(model, data), networks, set())
-    data, members = evaluation.scored(loaded := load_model(model), sources.stream(loaded.features))
-    return evaluation.judged(data, members.mean(1), networks, loaded.provenance.listed("task_digests"))
+    models = models_for(model, sources)
+    data, members, _ = evaluation.scored(models, sources.stream(models["cpu"].features))
+    seen = {digest for each in models.values() for digest in each.provenance.listed("task_digests")}
+    return evaluation.judged(data, members.mean(1), networks, seen)

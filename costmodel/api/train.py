@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from costmodel import files
+from costmodel.api.models import model_for
 from costmodel.api.work_folders import read_work_folder
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.logs.paths import paths_among
@@ -14,7 +15,7 @@ from costmodel.errors import CostModelError
 from costmodel.features.extract import Sets, features_named
 from costmodel.features.sets import Features
 from costmodel.files import PathLike
-from costmodel.model.model import Model, load_model
+from costmodel.model.model import Model
 from costmodel.plugins import load_plugins
 from costmodel.progress import progress
 from costmodel.training.checkpoints import Checkpoints
@@ -38,7 +39,7 @@ def load_dataset(logs: Logs = None, *, features: Sets | Features | None = None, 
     sources = Sources(logs, read_work_folder, **reading)
     if features is None:
         features = sources.features or load_recipe("default").features
-    return sources.dataset(features if isinstance(features, Features) else features_named(features))
+    return sources.dataset(sources.offered(features if isinstance(features, Features) else features_named(features)))
 
 
 def fit(
@@ -77,9 +78,8 @@ def fit(
     with files.claimed(folder, transient=True) if checkpoints else nullcontext():
         report_training_data(data)
         with progress("training") as report:
-            model = trained(
-                data, recipe, seed, None if init is None else load_model(init), report, devices, checkpoints
-            )
+            start = None if init is None else model_for(init, Sources(data, read_work_folder))
+            model = trained(data, recipe, seed, start, report, devices, checkpoints)
         if output is not None and checkpoints:
             model.save(output)
             checkpoints.discard()
@@ -103,12 +103,14 @@ def train(
     every device; after `jax.distributed.initialize`, those of every process, of which number 0 alone writes files.
 
     >>> import costmodel
-    >>> train("data/test", tasks=costmodel.unpack_demo("data"), config="analytic-unfitted", hardware="epyc-zen3")
-    <model on analytic, 258 weights>
+    >>> model = train("data/test", tasks=costmodel.unpack_demo("data"), config="analytic-unfitted")
+    >>> model.info["tasks"]
+    8
     """
     if output is not None:
         files.check_output(output, "model", paths_among(init, config))
     load_plugins(reading.pop("plugins", None))
-    recipe, start = load_recipe(config), None if init is None else load_model(init)
-    data = load_dataset(logs, features=(start or recipe).features, **reading)
+    recipe, sources = load_recipe(config), Sources(logs, read_work_folder, **reading)
+    start = None if init is None else model_for(init, sources)
+    data = sources.dataset(start.features if start else sources.offered(recipe.read))
     return fit(data, config=recipe, seed=seed, init=start, output=output, checkpoint_seconds=checkpoint_seconds)

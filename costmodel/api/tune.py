@@ -17,6 +17,7 @@ from costmodel.hardware.target import Target
 from costmodel.measure.reference import Inputs
 from costmodel.measure.results import Runner
 from costmodel.model.model import Model, load_model
+from costmodel.model.shipped import shipped_for
 from costmodel.plugins import load_plugins
 from costmodel.search import methods
 from costmodel.search.constraints import Constraint
@@ -64,7 +65,7 @@ def tune(
     start = time.perf_counter()
     if trials < 0 or evaluations < 1:
         raise CostModelError(f"Cannot tune with {trials} trials of {evaluations} evaluations. Give positive numbers.")
-    jobs, machine = plan(tasks, hardware, target, packing)
+    jobs, machine = plan(tasks, hardware, target, packing, runner)
     search, folder = methods.method_named(method), None if output is None else Path(output)
     share_gpu()
     load_plugins(plugins)
@@ -107,7 +108,7 @@ def tune(
 
 
 def _starter(machine: Hardware) -> Model:
-    """The bundled model, with a warning for an NPU. On a GPU, the model itself gives one."""
+    """The shipped model for the machine, with a warning for an NPU."""
     if machine.kind == "npu":
         log.warning("The starter model was trained on a CPU. For better guesses on %s, give --model.", machine.name)
-    return load_model("x86")
+    return load_model(shipped_for(machine.kind))

@@ -14,7 +14,7 @@ _COLUMNS = ("records", "pairwise", "top1", "top5", "kendall_tau", "recall@5")
 
 @options.reads_logs
 def command(
-    model: options.ModelFile,
+    model: options.ModelFile = None,
     logs: options.Logs = None,
     network: Annotated[
         list[Path] | None, typer.Option(metavar="TASK.pkl", help="Add this network's weighted score; may be repeated.")
@@ -23,7 +23,7 @@ def command(
     **reading: Any,
 ) -> None:
     """Judge a model's ranking against measured times."""
-    result = costmodel.evaluate(model, logs, network=network, **reading)
+    result = costmodel.evaluate(*options.model_and_logs(model, logs), network=network, **reading)
     emit(result) if json else show(result, labeller([*(reading["tasks"] or ()), *(network or ())]))
 
 

@@ -17,7 +17,9 @@ def command(
         list[int] | None,
         typer.Option(min=1, metavar="N", help="The record to explain; twice to compare. By default, the fastest."),
     ] = None,
-    model: Annotated[str, typer.Option(metavar="NAME|FILE", help="A shipped model or a model file.")] = "x86",
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="A shipped model or a model file; by default x86 or gpu.")
+    ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the roofline: .png, .svg or .pdf.")] = None,
     tasks: options.Tasks = None,
     workloads: options.Workloads = None,
@@ -46,7 +48,8 @@ def command(
 def _times(each: dict[str, Any], hardware: str) -> None:
     total, roofline = each["predicted_ms"], each["roofline"]
     measured = "" if each["measured_ms"] is None else f", measured {each['measured_ms']:.4g} ms"
-    say(f"{each['name'].capitalize()}: {each['task']}\nOn {hardware}: predicted {total:.4g} ms{measured}.")
+    interval = "" if each["low_ms"] is None else f" (90% interval {each['low_ms']:.3g} to {each['high_ms']:.3g})"
+    say(f"{each['name'].capitalize()}: {each['task']}\nOn {hardware}: predicted {total:.4g} ms{interval}{measured}.")
     for limit in each["over_limits"]:
         say(f"invalid: {limit}")
     rows = [

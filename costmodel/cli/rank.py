@@ -3,13 +3,13 @@ from typing import Annotated, Any
 import typer
 
 from costmodel.cli.common import options
-from costmodel.cli.common.output import emit, say, table
+from costmodel.cli.common.output import PREDICTED, emit, predicted, say, table
 from costmodel.datasets.labels import labeller
 
 
 @options.reads_logs
 def command(
-    model: options.ModelFile,
+    model: options.ModelFile = None,
     logs: options.Logs = None,
     top: Annotated[int, typer.Option(min=1, help="Rows a task in the table; --json gives every record.")] = 5,
     json: options.Json = False,
@@ -18,7 +18,7 @@ def command(
     """Score and rank schedules, without reading their measured times."""
     from costmodel.api.rank import ranked
 
-    rows = ranked(model, logs, **reading)
+    rows = ranked(*options.model_and_logs(model, logs), **reading)
     if json:
         for row in rows:
             emit(row)
@@ -31,4 +31,7 @@ def command(
     for (task, file), own in best.items():
         columns = [name for name in ("rank", "line", "score", "uncertainty") if name in own[0]]
         say(f"{label(task)}\n{file}")
-        table(columns, [[row[name] for name in columns] for row in sorted(own, key=lambda row: row["rank"])])
+        own.sort(key=lambda row: row["rank"])
+        timed = "predicted_ms" in own[0]
+        shown = [[*(row[name] for name in columns), *[predicted(row)] * timed] for row in own]
+        table(columns + [PREDICTED] * timed, shown)

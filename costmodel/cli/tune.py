@@ -9,7 +9,7 @@ import typer
 import costmodel
 from costmodel import files
 from costmodel.cli.common import options
-from costmodel.cli.common.output import emit, say, table
+from costmodel.cli.common.output import PREDICTED, emit, predicted, say, table
 from costmodel.cli.common.tasks import Packing, RunnerName, TargetText, What, read_sources
 from costmodel.errors import CostModelError, log
 from costmodel.features.core.flags import optimise_less
@@ -24,7 +24,9 @@ def command(
         Path | None, typer.Option("-o", "--output", metavar="FOLDER", help="For the log and kernels; a rerun goes on.")
     ] = None,
     trials: Annotated[int, typer.Option(min=0, help="Measurements in all. With 0, the model's best guess.")] = 64,
-    model: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="The model to start from.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="The model to start from; by default x86 or gpu.")
+    ] = None,
     save_model: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the fine-tuned model.")] = None,
     search: Annotated[str | None, typer.Option(metavar="gradient|hybrid|evolution|random", help="The method.")] = None,
     evaluations: Annotated[int | None, typer.Option(min=1, help="Model evaluations in one round of search.")] = None,
@@ -57,16 +59,22 @@ def command(
         sources, trials, output, hardware=hardware, target=target, runner=runner, seed=seed, **settings
     )
     rows = [(t.name, t.schedule.sketch.graph.key, t.weight, len(t.records), t.best_ms) for t in result.tasks]
+    guesses = [
+        {name: getattr(task, name) for name in ("predicted_ms", "low_ms", "high_ms") if task.predicted_ms}
+        for task in result.tasks
+    ]
     if json:
-        tasks = [dict(zip(("name", "key", "weight", "trials", "best_ms"), row)) for row in rows]
+        names = ("name", "key", "weight", "trials", "best_ms")
+        tasks = [dict(zip(names, row)) | guess for row, guess in zip(rows, guesses)]
         emit({"best_ms": result.best_ms, "trials": result.trials, "seconds": result.seconds, "tasks": tasks})
     else:
         if output is None:
             say("\n".join(task.schedule.python() for task in result.tasks))
-        table(
-            ["kernel", "task", "weight", "trials", "best ms"],
-            [(row[0], task_label(row[1], t.schedule.sketch.graph), *row[2:]) for row, t in zip(rows, result.tasks)],
-        )
+        shown = [
+            (name, task_label(key, task.schedule.sketch.graph), *rest, *[predicted(guess)] * any(guesses))
+            for (name, key, *rest), task, guess in zip(rows, result.tasks, guesses)
+        ]
+        table(["kernel", "task", "weight", "trials", "best ms", *[PREDICTED] * any(guesses)], shown)
         best = "not measured" if result.best_ms is None else f"{result.best_ms:.4g}"
         say(f"best_ms: {best}\ntrials: {result.trials}\nseconds: {result.seconds:.1f}")
     if save_model:

@@ -38,8 +38,10 @@ class BatchSampler:
         groups: list[np.ndarray],
         shape: tuple[int, int],
         seed: tuple[int, ...],
+        by_records: bool = False,
     ) -> None:
         self.padded, self.times, self.groups, self.shape, self.seed = padded, times, groups, shape, seed
+        self.odds = np.array([len(own) for own in groups]) / sum(map(len, groups)) if by_records else None
         self.best = np.array([times[own].min() for own in groups])
         logs = (np.log(times[own[:: len(own) // 64 + 1]]) for own in groups)
         self.gaps = np.array([max(np.median(np.abs(each[:, None] - each)), _LEAST_GAP) for each in logs], np.float32)
@@ -47,7 +49,7 @@ class BatchSampler:
     def batch(self, step: int, share: slice = slice(None)) -> Batch:
         """The batch of one step. `share` picks some of the step's tasks."""
         random, (tasks, records) = np.random.default_rng((*self.seed, step)), self.shape
-        chosen = random.choice(len(self.groups), tasks, replace=len(self.groups) < tasks)
+        chosen = random.choice(len(self.groups), tasks, replace=len(self.groups) < tasks, p=self.odds)
         which, where = np.zeros(self.shape, int), np.zeros(self.shape, bool)
         for row, group in enumerate(chosen):
             some = random.choice(self.groups[group], min(records, len(self.groups[group])), replace=False)

@@ -195,10 +195,15 @@ class Dataset:
         return map(sampler.batch, itertools.count() if steps is None else range(steps))
 
     def sampler(
-        self, groups: list[np.ndarray], shape: tuple[int, int], seed: tuple[int, ...], stores: int = 0
+        self,
+        groups: list[np.ndarray],
+        shape: tuple[int, int],
+        seed: tuple[int, ...],
+        stores: int = 0,
+        by_records: bool = False,
     ) -> BatchSampler:
         return BatchSampler(
-            partial(self.padded, stores=stores or self.most_stores(groups)), self.times, groups, shape, seed
+            partial(self.padded, stores=stores or self.most_stores(groups)), self.times, groups, shape, seed, by_records
         )
 
     def most_stores(self, groups: list[np.ndarray]) -> int:

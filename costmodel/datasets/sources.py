@@ -106,6 +106,12 @@ class Sources:
         stored = (DatasetFolder(Path(path).parent).description().features for path in filter(is_dataset, self.paths))
         return next(stored, None) if self.loaded is None else self.loaded.features
 
+    def offered(self, features: Features) -> Features:
+        """These features, less the columns that a data set of an earlier release lacks."""
+        for path in filter(is_dataset, self.paths):
+            features = DatasetFolder(Path(path).parent).offered(features)
+        return features
+
     def stream(self, features: Features) -> Iterator[Dataset]:
         """Data sets of bounded size, in input order."""
         featurizer, logs = Featurizer(features, self.definitions), [path for path in self.paths if not is_dataset(path)]

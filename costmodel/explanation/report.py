@@ -5,7 +5,7 @@ from typing import Any
 
 from costmodel import files
 from costmodel.explanation.advice import advise, neighbours
-from costmodel.explanation.breakdown import breakdown, constants, differences, knows, unfitted
+from costmodel.explanation.breakdown import breakdown, differences, knows
 from costmodel.explanation.plot import plot_explanation
 from costmodel.files import PathLike
 from costmodel.graph.workloads.labels import task_label
@@ -14,32 +14,34 @@ from costmodel.hardware.machines import assumed_hardware, load_hardware
 from costmodel.lowering.lower import nest_of
 from costmodel.lowering.tabulation.limits import exceeded
 from costmodel.model.model import Model, load_model
+from costmodel.model.shipped import UNFITTED, shipped_for
 from costmodel.schedule.sketch import Schedule
 
 
 def explanation_of(
     chosen: list[tuple[str, Schedule, float | None]],
-    source: PathLike | Model,
+    source: PathLike | Model | None,
     hardware: PathLike | Hardware | None,
     plot: PathLike | None,
 ) -> dict[str, Any]:
     if plot is not None:
         files.plot_format(plot)
-    model, target, notes = load_model(source), chosen[0][1].sketch.target, []
+    target, notes = chosen[0][1].sketch.target, []
     kind = "gpu" if target.gpu else "cpu"
+    model = load_model(shipped_for(kind) if source is None else source)
     own = model.hardware if model.hardware and model.hardware.kind == kind else None
     machine = load_hardware(hardware or assumed_hardware(target, own))
     for _, schedule, _ in chosen:
         check_kind(machine, schedule.sketch.target)
     scorer = timer = model
     if not knows(model, kind):
-        scorer = timer = unfitted()
+        scorer = timer = load_model(UNFITTED)
         notes.append(
             f"The model was not trained on {kind.upper()} sketches, so every figure comes from the unfitted analytic "
             "model. Give a model trained on this machine's logs for better ones."
         )
-    elif constants(model) is None:
-        timer = unfitted()
+    elif not model.design.network.timed:
+        timer = load_model(UNFITTED)
         notes.append(
             "The model has no analytic part, so times come from the unfitted analytic model. Scores and advice are "
             "the model's own."

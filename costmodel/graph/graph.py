@@ -1,6 +1,7 @@
 """A whole computation, with its operations numbered as TVM numbers them."""
 
 import heapq
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
@@ -8,6 +9,7 @@ from costmodel.errors import CostModelError
 from costmodel.graph import identity
 from costmodel.graph.analysis import Analysis
 from costmodel.graph.flops import count_flops
+from costmodel.graph.ir.dtypes import bytes_of
 from costmodel.graph.ir.expr import Binary, ByValue, Const, Expr, render
 from costmodel.graph.tensor import Operation, Tensor
 
@@ -69,6 +71,11 @@ class Graph:
     @cached_property
     def flops(self) -> int:
         return sum(map(count_flops, self.ops))
+
+    @cached_property
+    def bytes(self) -> int:
+        """The size of the inputs and outputs, each of which must pass through memory once."""
+        return sum(math.prod(tensor.shape) * bytes_of(tensor.dtype) for tensor in (*self.inputs, *self.outputs))
 
     def text(self, rounded: bool = False) -> str:
         """A line for each tensor. `rounded` is the form that short keys are made from, with constants of six digits."""

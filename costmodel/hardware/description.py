@@ -62,10 +62,12 @@ class Hardware(config.Config, frozen=True, kw_only=True):
     """The least work that is worth a core."""
     target: str | msgspec.UnsetType = msgspec.UNSET
     """What kernels for it are compiled for, such as `metal` or `cuda -arch=sm_90`. See `compiled_for`."""
+    backend: Literal["llvm", "c"] | msgspec.UnsetType = msgspec.UNSET
+    """CPU only: what builds its kernels, LLVM through TVM or our C. See `backend_of`."""
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
-            if name not in ("name", "kind", "target"):
+            if name not in ("name", "kind", "target", "backend"):
                 check_number(name, getattr(self, name))
         if self.target:
             check_kind(self, Target.parse(self.target))

@@ -45,6 +45,14 @@ def compiled_for(hardware: Hardware) -> target_text.Spelling:
     return target_text.read("llvm" if not gpu else "rocm" if hardware.vector_bytes == _WIDE_WARP_BYTES else "cuda")
 
 
+def backend_of(hardware: Hardware, target: Target) -> str:
+    """What builds a CPU's kernels: the machine's `backend`; else LLVM if the target has options that only TVM reads.
+
+    TVM writes `-keys` into every log, and `tune` and `collect` write only `-model`.
+    """
+    return hardware.backend or ("llvm" if target.options.keys() - {"model", "num-cores"} else "c")
+
+
 def shared_allocation(gpu: Hardware) -> tuple[float, float]:
     """The unit in which a block is given shared memory, and the bytes that the driver adds to what it asks for."""
     _, kind, options = compiled_for(gpu)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from costmodel import config, files
+from costmodel.errors import log
 from costmodel.files import PathLike
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import known_hardware, load_hardware, target_of
@@ -32,10 +33,14 @@ class Origin(NamedTuple):
     def of(cls, path: PathLike, given: PathLike | Hardware | None) -> "Origin":
         folder = Path(os.path.abspath(path)).parent
         beside = folder.parent.parent / "hardware" / f"{folder.name}.toml"
-        if given or beside.is_file():
-            return cls(folder.name, load_hardware(given or beside))
-        saved = tuple(load_hardware(each) for each in sorted(folder.glob("hardware*.toml")) if _is_saved(each))
-        return cls(folder.name, saved[0] if saved else None, saved)
+        saved = () if beside.is_file() else [each for each in sorted(folder.glob("hardware*.toml")) if _is_saved(each)]
+        if given:  # the user names the machine, and the log still knows what built its kernels
+            hardware, own = load_hardware(given), [beside] if _is_saved(beside) else saved
+            if own and hardware.kind == "cpu" and not hardware.backend:
+                hardware = msgspec.structs.replace(hardware, backend=load_hardware(own[0]).backend)
+            return cls(folder.name, hardware)
+        described = tuple(map(load_hardware, saved))
+        return cls(folder.name, load_hardware(beside) if beside.is_file() else next(iter(described), None), described)
 
     def machine(self, target: Target) -> Hardware | None:
         if not self.saved:
@@ -59,7 +64,10 @@ def save_beside(folder: Path, machine: Hardware) -> None:
     """
     for path in _places(folder):
         if not path.exists() or (_is_saved(path) and load_hardware(path).name == machine.name):
-            if not path.exists() or load_hardware(path) != machine:
+            earlier = load_hardware(path) if path.exists() else None
+            if earlier and earlier.backend and machine.backend and earlier.backend != machine.backend:
+                log.warning(f"{folder}: its trials were built by another back end, so their times are not comparable.")
+            if earlier != machine:
                 files.write(path, description(machine))
             return
 

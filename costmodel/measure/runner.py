@@ -55,6 +55,8 @@ class CRunner(BatchRunner):
     [(0, 2)]
     """
 
+    backend = "c"
+
     def __init__(
         self,
         *,

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from costmodel.errors import CostModelError
-from costmodel.features.analytic.columns import PER, WORK
+from costmodel.features.analytic.columns import KINDS, PER, SLOTS, TIMES, WORK
 
 CAUSES = ("compute", "l1", "l2", "l3", "memory", "overhead")
 """On a GPU, `l1` is shared memory and there is no `l3`."""
@@ -36,6 +36,10 @@ CYCLES = {
     "cpu.launch": (5000.0, "overhead"),
     "cpu.allocation": (50.0, "overhead"),
     "cpu.packing": (20.0, "overhead"),
+    "cpu.conversion": (1.0, "compute"),
+    "cpu.conflict": (0.5, "l2"),
+    "cpu.latency": (4.0, "l3"),
+    "cpu.call": (200.0, "overhead"),
     "gpu.arithmetic": (1.0, "compute"),
     "gpu.math_call": (4.0, "compute"),
     "gpu.dependency": (4.0, "compute"),
@@ -59,28 +63,90 @@ CYCLES = {
 }
 """Each constant's textbook value, before any fitting, and the cause that it counts towards."""
 
-assert list(CYCLES) == [f"{kind}.{name}" for kind, names in WORK.items() for name in names]
+assert list(CYCLES) == [f"{kind}.{name}" for kind, names in KINDS.items() for name in names]
 
 _PACE = 4.0
 """Constants are stored as `log(fitted / textbook) / _PACE`, so that one learning rate suits them and the network."""
 
 
+_BELOW = 0.02
+"""This share of the unbounded time is added, so that schedules which would all beat a bound keep their order."""
+
+
+def _counts(columns: Array) -> Array:
+    return jnp.expm1(columns * math.log(2))
+
+
+def work_names(columns: list[str], gpu: bool) -> list[str]:
+    """The kinds of work, in the order in which the model of these columns gives their seconds."""
+    if f"analytic.{TIMES[0]}" not in columns:
+        return [f"{kind}.{name}" for kind, names in WORK.items() for name in names]
+    kind = "gpu" if gpu else "cpu"
+    return [f"{kind}.{name}" for name in KINDS[kind]]
+
+
+def _textbook(columns: list[str], gpu: bool, size: int) -> np.ndarray:
+    cycles = [CYCLES[name][0] for name in work_names(columns, gpu)]
+    return np.array(cycles + [0] * (size - len(cycles)), np.float32)
+
+
 class AnalyticModel(nnx.Module):
+    """Prices the `time.` columns. Each is monotone in the machine's resources, and so is any positive sum of them."""
+
+    def __init__(self, columns: list[str]) -> None:
+        self.gpu, self.first = columns.index("analytic.gpu"), columns.index(f"analytic.{TIMES[0]}")
+        self.size, self.adjustment = len(SLOTS), nnx.Param(jnp.zeros((len(KINDS), len(SLOTS))))
+        self.columns = tuple(columns)
+
+    @property
+    def machine_columns(self) -> tuple[int, int]:
+        """Where the columns start and stop that the network must not see."""
+        return self.first, self.first + len(TIMES)
+
+    def at_one_cycle(self, row: Float[Array, " column"]) -> Float[Array, " kind"]:
+        """One store's seconds for each kind of work, were each unit to take a cycle."""
+        return _counts(row[self.first : self.first + self.size]) * 1e-9
+
+    def seconds(self, row: Float[Array, " column"]) -> Float[Array, " kind"]:
+        """One store's time for each kind of work."""
+        textbook = np.stack([_textbook(list(self.columns), gpu, self.size) for gpu in (False, True)])
+        cpu, gpu = jnp.exp(_PACE * self.adjustment[...]) * textbook
+        return self.at_one_cycle(row) * jnp.where(row[self.gpu] > 0, gpu, cpu)
+
+    def bounded(self, log_time: Float[Array, ""], rows: Float[Array, "S column"]) -> Float[Array, ""]:
+        """A smooth maximum of a time and the compute and memory bounds, as logarithms. It never falls under either."""
+        bounds = _counts(rows[0, self.first + self.size : self.first + len(TIMES)]) * 1e-9
+        least = jnp.log(jnp.maximum(bounds[0], bounds[1]) + 1e-12) + 1e-4
+        return jnp.logaddexp(jnp.logaddexp(8 * log_time, 8 * least) / 8, log_time + math.log(_BELOW))
+
+
+class FirstAnalyticModel(nnx.Module):
+    """The model of files and data sets of format version 1. It has no bounds, and its network sees the machine."""
+
+    machine_columns = 0, 0
+
     def __init__(self, columns: list[str]) -> None:
         if "analytic.clock_ghz" not in columns:
             raise CostModelError(
                 'The analytic model reads the `analytic` feature set. Add "analytic" to the recipe\'s sets.'
             )
-        self.clock, self.first = columns.index("analytic.clock_ghz"), columns.index(f"analytic.{next(iter(CYCLES))}")
-        self.trips = columns.index("analytic.turns")
-        self.adjustment = nnx.Param(jnp.zeros(len(CYCLES)))
+        names = work_names([], False)
+        self.clock, self.first = columns.index("analytic.clock_ghz"), columns.index(f"analytic.{names[0]}")
+        self.trips, self.size = columns.index("analytic.turns"), len(names)
+        self.adjustment = nnx.Param(jnp.zeros(self.size))
 
-    @property
-    def cycles(self) -> Float[Array, " constant"]:
-        return jnp.exp(_PACE * self.adjustment[...]) * np.array([cycles for cycles, _ in CYCLES.values()], np.float32)
+    def at_one_cycle(self, row: Float[Array, " column"]) -> Float[Array, " kind"]:
+        trips, clock, counts = jnp.split(
+            _counts(row[np.r_[self.trips, self.clock, self.first : self.first + self.size]]), [1, 2]
+        )
+        return counts * (trips / PER**2) / (1e9 * jnp.maximum(clock, 1e-3))
 
-    def seconds(self, row: Float[Array, " column"]) -> Float[Array, " constant"]:
-        """One store's time for each kind of work."""
-        columns = np.r_[self.trips, self.clock, self.first : self.first + len(CYCLES)]
-        trips, clock, counts = jnp.split(jnp.expm1(row[columns] * math.log(2)), [1, 2])
-        return counts * (trips / PER**2) * self.cycles / (1e9 * jnp.maximum(clock, 1e-3))
+    def seconds(self, row: Float[Array, " column"]) -> Float[Array, " kind"]:
+        return self.at_one_cycle(row) * jnp.exp(_PACE * self.adjustment[...]) * _textbook([], False, self.size)
+
+    def bounded(self, log_time: Float[Array, ""], rows: Float[Array, "S column"]) -> Float[Array, ""]:
+        return log_time
+
+
+def analytic_model(columns: list[str]) -> AnalyticModel | FirstAnalyticModel:
+    return AnalyticModel(columns) if f"analytic.{TIMES[0]}" in columns else FirstAnalyticModel(columns)

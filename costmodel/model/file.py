@@ -1,6 +1,7 @@
 """The model file: safetensors, with a JSON description in its metadata. It holds no code."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +16,10 @@ from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.hardware.description import Hardware
 from costmodel.model.design import Architecture, Design, Weights
+from costmodel.model.shipped import UNFITTED, shipped_files, unfitted
 
 VERSION = 2
-"""Version 2 may name a `module` or a researcher's feature sets. A model with neither is written as version 1."""
-SHIPPED = Path(__file__).parent.parent / "assets" / "models"
+"""Version 1 could not name the `columns` that it reads, nor a researcher's parts."""
 _KEY = "costmodel"
 
 
@@ -27,7 +28,7 @@ class _Versioned(msgspec.Struct):
 
 
 class _Description(_Versioned):
-    features: Features
+    features: dict[str, Any]
     feature_versions: dict[str, int]
     network: Architecture
     hardware: Hardware | None
@@ -62,19 +63,27 @@ def write_model(model: ModelFile, path: PathLike) -> None:
         raise CostModelError(
             f"{path}: some of this model's weights are not finite, so it is not written. Train it again."
         )
-    version = VERSION if network.module or features.own else 1
     description = _Description(
-        version, features, features.versions, network, model.hardware, model.info, _digest(model.design, arrays)
+        VERSION,
+        features.written(),
+        features.versions,
+        network,
+        model.hardware,
+        model.info,
+        _digest(model.design, arrays),
     )
     files.write(path, safetensors.numpy.save(arrays, {_KEY: msgspec.json.encode(description).decode()}))
 
 
 def read_model(source: PathLike) -> ModelFile:
     """A file, or a shipped model by name. A file of that name wins."""
-    shipped = {path.stem: path for path in SHIPPED.glob("*.safetensors")}
+    shipped = shipped_files()
     path = Path(source) if Path(source).is_file() else shipped.get(str(source))
+    if path is None and str(source) == UNFITTED:
+        return ModelFile(*unfitted(), None, {})
     if path is None:
-        raise CostModelError(f"{source}: neither a model file nor a shipped model. {suggestion(str(source), shipped)}")
+        hint = suggestion(str(source), [*shipped, UNFITTED])
+        raise CostModelError(f"{source}: neither a model file nor a shipped model. {hint}")
     try:
         with safetensors.safe_open(path, "np") as file:
             text, arrays = file.metadata()[_KEY], {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -82,7 +91,7 @@ def read_model(source: PathLike) -> ModelFile:
         if version > VERSION:
             raise CostModelError(f"it has format version {version}, and this release reads up to {VERSION}")
         described = msgspec.json.decode(text, type=_Description)
-        design = Design(described.features, described.network)
+        design = Design(Features.read(described.features), described.network)
         if described.feature_versions != design.features.versions:
             raise CostModelError(f"it needs the feature sets {described.feature_versions}")
         if _digest(design, arrays) != described.sha256:
@@ -122,3 +131,12 @@ def _kinds(design: Design, arrays: dict[str, np.ndarray], hardware: Hardware | N
     for share in [arrays["mean"][:, names.index(name)] for name in ("analytic.gpu", "is_gpu") if name in names][:1]:
         found |= {kind for kind, seen in (("cpu", share < 0.999), ("gpu", share > 0)) if seen.any()}
     return sorted(found)
+
+
+def is_model_file(path: Path) -> bool:
+    """By its name, or by the start of a safetensors file: the header's length in eight bytes, then JSON."""
+    if path.suffix == ".safetensors" or not path.is_file():
+        return path.suffix == ".safetensors"
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"
+    return False

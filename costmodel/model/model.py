@@ -204,6 +204,15 @@ class Model:
             parts.append(np.asarray(scores)[: len(some)])
         return np.concatenate(parts)
 
+    def times(self, scores: ArrayLike) -> dict[str, Any]:
+        """`predicted_ms` for these scores, and its interval's `low_ms` and `high_ms`; empty if scores are no times.
+
+        The interval is NaN for a model that was validated on no task.
+        """
+        if not self.design.network.timed:
+            return {}
+        return self.provenance.with_interval(1e3 * np.exp(-np.asarray(scores, np.float64)))
+
     def checked(self, scores: np.ndarray) -> np.ndarray:
         """Refuse a NaN that a researcher's part has made."""
         if self.design.parts and np.isnan(scores).any():
@@ -237,9 +246,10 @@ class Model:
 
 
 def load_model(source: PathLike | Model, plugins: Paths = None) -> Model:
-    """A model from its file, or a shipped one by name (`x86`, `x86-metaschedule`). A file of that name wins.
+    """A model from its file, or a shipped one by name (`x86`, `gpu`, `analytic-unfitted`, and more).
 
-    `plugins` are Python files that define the researcher's parts which it names, unless they are imported already.
+    A file of that name wins. `plugins` are Python files that define the researcher's parts which it names, unless they
+    are imported already.
 
     >>> load_model("x86").features.sets
     ('analytic',)

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from costmodel import plugins
 from costmodel.errors import CostModelError
-from costmodel.model.analytic import CYCLES, AnalyticModel
+from costmodel.model.analytic import analytic_model
 from costmodel.model.design import Architecture
 from costmodel.model.state import Weights, filled, flat
 from costmodel.model.tlp import TLP
@@ -83,21 +83,22 @@ class Network(Standardised):
         def linear(inputs: int, outputs: int, **options: nnx.Initializer) -> nnx.Linear:
             return nnx.Linear(inputs, outputs, precision=_PRECISION, rngs=rngs, **options)  # type: ignore[arg-type]
 
-        sizes = [len(columns)] + [shape.width] * shape.depth
         super().__init__(columns)
-        self.pooling = shape.pooling
+        self.pooling, self.analytic = shape.pooling, analytic_model(columns) if shape.timed else None
+        self.unseen = self.analytic.machine_columns if self.analytic else (0, 0)
+        sizes = [len(columns) - (self.unseen[1] - self.unseen[0])] + [shape.width] * shape.depth
         self.layers = nnx.List([linear(a, b) for a, b in itertools.pairwise(sizes)])
         self.residual = nnx.List([linear(sizes[-1], sizes[-1]) for _ in range(2 * (shape.pooling == "residual"))])
-        self.analytic = AnalyticModel(columns) if shape.timed else None
-        if shape.timed:  # it starts as the analytic model, with every factor at 1
+        if self.analytic:  # it starts as the analytic model, with every factor at 1
             self.output = (
-                linear(sizes[-1], 1 + len(CYCLES), kernel_init=nnx.initializers.zeros) if shape.depth else None
+                linear(sizes[-1], 1 + self.analytic.size, kernel_init=nnx.initializers.zeros) if shape.depth else None
             )
         else:
             self.output = linear(sizes[-1], 1)
 
     def hidden(self, row: Float[Array, " column"], noise: ArrayLike = 0.0) -> Float[Array, " width"]:
         hidden = self.standard(row, noise)
+        hidden = jnp.concatenate([hidden[: self.unseen[0]], hidden[self.unseen[1] :]])
         for layer in self.layers:
             hidden = jax.nn.relu(layer(hidden))
         return hidden
@@ -116,6 +117,7 @@ class Network(Standardised):
     def log_time(
         self, rows: Float[Array, "S column"], mask: Bool[Array, " S"], noise: ArrayLike = 0.0, corrected: bool = True
     ) -> Float[Array, ""]:
+        """The logarithm of the stores' seconds, before the bounds. Training fits this, so a bound hides no error."""
         seconds = jax.vmap(lambda row: self.seconds(row, noise, corrected).sum())(rows)
         return jnp.log(jnp.where(mask, seconds, 0.0).sum() + _LEAST_SECONDS)
 
@@ -123,7 +125,7 @@ class Network(Standardised):
         self, rows: Float[Array, "S column"], mask: Bool[Array, " S"], noise: ArrayLike = 0.0
     ) -> Float[Array, ""]:
         if self.analytic is not None:
-            return -self.log_time(rows, mask, noise)
+            return -self.analytic.bounded(self.log_time(rows, mask, noise), rows)
         assert self.output is not None
         hidden = jax.vmap(self.hidden, in_axes=(0, None))(rows, noise)
         if self.pooling == "residual":

@@ -1,12 +1,16 @@
 """What a model was trained on: which kinds of machine, and which tasks."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from typing import Any
 
 from costmodel.errors import CostModelError, log
 from costmodel.graph.workloads.keys import canonical
 from costmodel.hardware.target import Target
+from costmodel.model.shipped import shipped_for
+
+COVERAGE = 0.9
 
 
 class Provenance:
@@ -26,6 +30,12 @@ class Provenance:
         found = self.info.get(name)
         return set(map(str, found)) if isinstance(found, list) else set()
 
+    def with_interval(self, ms: Any) -> dict[str, Any]:
+        """A predicted time, and the interval that held `COVERAGE` of the times of the validation tasks."""
+        factor = self.info.get("time_factor")
+        factor = factor if isinstance(factor, float) and factor >= 1 else math.nan
+        return {"predicted_ms": ms, "low_ms": ms / factor, "high_ms": ms * factor}
+
     def check(self, kind: str) -> None:
         """Warn, once, if the model has never seen a CPU's schedules and is given some, or a GPU's."""
         if kind not in self._checked:
@@ -33,7 +43,8 @@ class Provenance:
             if (seen := self.listed("kinds")) and kind not in seen:
                 log.warning(
                     f"This model was trained only on {seen.pop().upper()} schedules, and these are for a "
-                    f"{kind.upper()}, so its scores mean little. Train one on logs of that machine."
+                    f"{kind.upper()}, so its scores mean little. Use `{shipped_for(kind)}`, or train one on logs of "
+                    "that machine."
                 )
 
 

@@ -12,6 +12,7 @@ from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import load_hardware, target_of
 from costmodel.hardware.target import Target
 from costmodel.model.model import Model, load_model
+from costmodel.model.shipped import shipped_for
 from costmodel.schedule.sketch import Sketch
 from costmodel.search.constraints import Constraint
 from costmodel.search.evolution import evolutionary_search, evolve, random_search
@@ -52,7 +53,7 @@ def method_named(name: str) -> Method:
 
 def find_schedules(
     what: Graph | Sketch | Sequence[Sketch],
-    model: Model | PathLike,
+    model: Model | PathLike | None,
     hardware: Hardware | PathLike | Mapping[str, Any],
     target: Target | str | None = None,
     *,
@@ -66,7 +67,7 @@ def find_schedules(
     """The `count` valid schedules that the model scores highest of those found, best first. Nothing is measured.
 
     `what` is a graph, whose sketches for `target` the rules make, or sketches of your own. The target is by
-    default `llvm`, or a GPU's own.
+    default `llvm`, or a GPU's own. The model None is the shipped one for the machine.
 
     >>> import costmodel
     >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
@@ -74,7 +75,8 @@ def find_schedules(
     >>> best.score > second.score
     True
     """
-    model, hardware = load_model(model), load_hardware(hardware)
+    hardware = load_hardware(hardware)
+    model = load_model(shipped_for(hardware.kind) if model is None else model)
     if isinstance(what, Graph):
         usual = target_of(hardware) if hardware.kind == "gpu" else "llvm"
         space = Space(what, usual if target is None else target, rules)

@@ -60,6 +60,8 @@ class Runner(BatchRunner):
     [(0, 2)]
     """
 
+    backend = "llvm"
+
     def __init__(
         self,
         *,

@@ -5,6 +5,7 @@ Counts are held as base-2 logarithms, so that a product over some of the loops i
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from costmodel.lowering.tabulation.tables import SCOPES
 from costmodel.schedule.steps import THREADS, Kind
 
 _LARGEST_LOG = 60.0
+_WAY_BYTES = 4096
+"""Addresses this far apart fall in the same set of a first-level cache."""
 _EXACTLY = 1.0001
 """Just above 1, so that a body which exactly meets the unroll limit is within it, however its logarithm rounds."""
 
@@ -39,6 +42,14 @@ def inner_sum(values: Array) -> Array:
     """The sum, at each loop, over the loops strictly inside it."""
     inside = jnp.triu(jnp.ones((len(values), len(values))), 1)  # on two axes, the gradient needs no transposition
     return jnp.dot(inside, values.reshape(len(values), -1), precision="highest").reshape(values.shape)
+
+
+class Box(NamedTuple):
+    """Some elements of a buffer: their cache `lines`, their contiguous `runs`, and the bytes between two runs."""
+
+    lines: Array
+    runs: Array
+    pitch: Array
 
 
 class Body:
@@ -124,31 +135,54 @@ class Body:
         packed = self.nests.tables.packed > 0
         return jnp.where(packed[None], power(inner_sum(self.log_reach)), self.nests.tables.step)
 
-    def lines(self, sides: Sequence[Array], log_elements: Array) -> Array:
-        """Cache lines that hold so many elements of a box. It has a side for each dimension."""
+    def boxes(self, sides: Sequence[Array], log_elements: Array) -> Box:
+        """How so many elements of a box lie in memory. It has a side for each dimension."""
         tables, ranked = self.nests.tables, partial(jax.lax.broadcast_to_rank, rank=log_elements.ndim)
-        run = box = whole = jnp.ones(())
-        for side, size in zip(reversed(sides), reversed(jnp.unstack(tables.allocated))):
-            run, box = run * (1 + whole * (side - 1)), box * side
-            whole = whole * step(2 * side / ranked(size) - 1) ** 8
+        run = box = stride = whole = jnp.ones(())
+        pitch = jnp.zeros(())
+        for side, size in zip(reversed(sides), map(ranked, reversed(jnp.unstack(tables.allocated)))):
+            pitch = jnp.where((pitch == 0) & (whole < 0.5) & (side > 1.5), stride, pitch)
+            run, box, stride = run * (1 + whole * (side - 1)), box * side, stride * size
+            whole = whole * step(2 * side / size - 1) ** 8
         elements, packed = jnp.minimum(power(log_elements), box), ranked(tables.packed > 0)
         run, box = jnp.where(packed, elements, run), jnp.where(packed, elements, box)
-        lines = box / run * jnp.maximum(run * ranked(tables.element_bytes) / self.cache_line, 1.0)
-        return jnp.minimum(lines, elements) * jnp.float32(ranked(self.real))
+        element, real = ranked(tables.element_bytes), jnp.float32(ranked(self.real))
+        lines = jnp.minimum(box / run * jnp.maximum(run * element / self.cache_line, 1.0), elements) * real
+        return Box(lines, jnp.minimum(box / run, elements) * real, pitch * element)
+
+    @cached_property
+    def touched(self) -> Box:
+        """What each buffer takes while this loop and those inside it run; each field is `[L, S, B, N]`."""
+        return self.boxes(self.nests.sides, inner_sum(self.log_reach) + self.log_reach)
 
     @cached_property
     def footprints(self) -> Float[Array, "L S B N"]:
         """Bytes, in whole lines, that each buffer takes in a cache while this loop and those inside it run."""
-        return self.lines(self.nests.sides, inner_sum(self.log_reach) + self.log_reach) * self.cache_line
+        return self.touched.lines * self.cache_line
 
-    def traffic(self, capacity: ArrayLike) -> Float[Array, "S N"]:
-        """Bytes brought into a cache: a loop reuses data only if one of its iterations fits."""
-        held = self.footprints.sum(2)
+    @cached_property
+    def crowded(self) -> Float[Array, "L S N"]:
+        """The capacity that all buffers need, when rows a power of two apart can use only some of a cache's sets."""
+        pitch = jnp.round(jax.lax.stop_gradient(self.touched.pitch).clip(1, 2**30)).astype(jnp.int32)
+        spacing = jnp.float32(jnp.minimum(pitch & -pitch, _WAY_BYTES))
+        return jnp.maximum(self.footprints, (self.touched.runs - 1) * spacing).sum(2)
+
+    def traffic(
+        self, capacity: ArrayLike, moved: Array | None = None, needed: Array | None = None
+    ) -> Float[Array, "S N"]:
+        """Bytes brought into a cache: a loop reuses data only if one of its iterations fits.
+
+        `moved` and `needed` replace the footprints, as what is counted and as what must fit. More capacity never
+        gives more traffic.
+        """
+        held, buffers = self.footprints.sum(2), jnp.float32(self.real.sum(1))[None] + jnp.zeros_like(self.extent[:1])
+
+        def one_iteration(values: Array, unit: ArrayLike) -> Array:
+            return jnp.concatenate([values[1:], buffers * unit])
+
+        moved, unit = (held, self.cache_line) if moved is None else (moved, 1.0)
         repeats = power(self.log_iterations[None] - inner_sum(self.log_extent) - self.log_extent)
-        moved, one_iteration = (
-            held * repeats,
-            jnp.concatenate([held[1:], jnp.float32(self.real.sum(1)[None]) * self.cache_line + 0 * held[:1]]),
-        )
-        without_reuse = one_iteration * repeats * self.extent
-        overflow = 1 / (1 + (capacity / jnp.maximum(one_iteration, 1.0)).clip(max=1e4) ** 3)
-        return moved[0] + (overflow * jnp.maximum(without_reuse - moved, 0.0)).sum(0)
+        without_reuse = one_iteration(moved, unit) * repeats * self.extent
+        wanted = one_iteration(held if needed is None else needed, self.cache_line)
+        overflow = 1 / (1 + (capacity / jnp.maximum(wanted, 1.0)).clip(max=1e4) ** 3)
+        return (moved * repeats)[0] + (overflow * jnp.maximum(without_reuse - moved * repeats, 0.0)).sum(0)

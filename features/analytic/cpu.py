@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
@@ -17,8 +18,30 @@ _STACK_BYTES = 1024.0
 """A larger temporary comes from the heap."""
 
 
+_STREAMED = 4.0
+"""Each contiguous run that is not in this part of the second-level cache costs a wait before prefetching starts."""
+
+
+def conversions(body: Body) -> Array:
+    """Of one iteration: casts, and for 16-bit floats one for each access, since they are computed in 32 bits."""
+    nests = body.nests
+    floating = step(nests.count("float_add", "float_mul", "float_div", "float_minmax", "float_call"))
+    return nests.count("int_cast", "float_cast") + floating * jnp.float32(nests.element == 2).sum(1)
+
+
+def _next_loop(body: Body, unrolled: Array) -> dict[str, Array]:
+    """Where LLVM unrolls the innermost loop, it tries to vectorise the next one out, with gathers if need be."""
+    loop = body.nth(body.rolled, 0) * (1 - jnp.float32(body.reduces)) * unrolled[None]
+    extent = (loop * body.extent).sum(0)
+    apart = (loop[:, :, None] * body.uses * step(body.steps - 1)).sum((0, 2))
+    return {"outer_lanes": extent, "outer_gathers": apart * step(extent / 2 - 1) * power(body.log_unrolled)}
+
+
 def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Quantities that describe each store, and its work by kind, counted for the busiest core."""
+    """Quantities that describe each store, and its work by kind, counted for the busiest core.
+
+    Lines are contested among `rivals` cores, if the machine names a number, so that more cores never cost.
+    """
     nests, cores = body.nests, machine["cores"]
     parallel = nests.is_kind(Kind.PARALLEL)
     tasks = power(body.total(parallel))
@@ -73,8 +96,9 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     held = nests.allocated * nests.element
     far = (body.footprints[0] * step(jnp.log2(1 + held / machine["l2_bytes"]))).sum(1)
     period = jnp.maximum(nests.tables.period * nests.element[:, 0], 1.0)
-    interleaved = step(tasks - 1) * step(cores - 1) * step(held[:, 0] / period - 1) * jnp.float32(nests.at_root)
-    contested = interleaved * jnp.minimum(2 * cores * machine["cache_line_bytes"] / period, 1.0)
+    rivals = machine.get("rivals", cores)
+    interleaved = step(tasks - 1) * step(rivals - 1) * step(held[:, 0] / period - 1) * jnp.float32(nests.at_root)
+    contested = interleaved * jnp.minimum(2 * rivals * machine["cache_line_bytes"] / period, 1.0)
     indexing = nests.count("int_div", "target_div")
     work = {
         "vector_arithmetic": iterations
@@ -106,9 +130,23 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         * jnp.float32(nests.tables.temporary)
         * step(jnp.log2(1 + held[:, 0] / _STACK_BYTES) - 1),
         "packing": (held * jnp.float32(nests.tables.packed == 1)).sum(1) / machine["cache_line_bytes"],
+        "conversion": iterations * density * conversions(body),
+        "conflict": body.traffic(machine["l1_bytes"], needed=body.crowded) * share / machine["cache_line_bytes"],
+        "latency": body.traffic(machine["l2_bytes"] / _STREAMED, body.touched.runs.sum(2)) * share,
+        "call": jnp.float32(nests.at_root) + 0 * share,
     }
     read = (~body.written)[None] & body.real
     quantities = {
+        **_next_loop(body, (1 - marked) * (1 - lane_rolled)),
+        "marked": marked,
+        "marked_length": marked * length,
+        "odd_lanes": marked
+        * jax.lax.stop_gradient(jnp.float32(jax.lax.population_count(jnp.int32(jnp.round(length.clip(max=1e6)))) - 1)),
+        "pragma": nests.tables.auto_unroll,
+        "inner_length": (1 - marked) * length,
+        "task_bytes": jnp.minimum(body.footprints[0][:, 0] / tasks, 4096.0),
+        "written_bytes": body.footprints[0][:, 0],
+        "read_bytes": (body.footprints[0] * jnp.float32(read)).sum(1),
         "tasks": tasks,
         "core_use": 8 / (share * cores),
         "lanes": length,

@@ -16,7 +16,8 @@ COMPILER_UNROLLS = 16
 _BANK_BYTES, _BANKS = 4, 32
 _REGISTER_UNIT, _SCHEDULERS = 256.0, 4
 """A warp gets its registers in such units, from the file of one of a multiprocessor's schedulers."""
-_BASE_REGISTERS = 24.0
+_BASE_REGISTERS, _MOST_REGISTERS = 24.0, 255.0
+"""A thread's. Occupancy assumes that it takes up to the second on any machine, so a higher limit never costs."""
 
 
 def _whole(x: Array) -> Array:
@@ -93,7 +94,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     wanted = _BASE_REGISTERS + tile + 2 * jnp.sqrt(tile)
     allowed = jnp.minimum(machine["vector_registers"], machine["registers_per_core"] / (warps * warp))
     registers, spilled = jnp.minimum(wanted, allowed), jnp.maximum(wanted - allowed, 0.0) / wanted
-    resident = resident_blocks(machine, warps, registers, shared)
+    resident = resident_blocks(machine, warps, jnp.minimum(wanted, _MOST_REGISTERS), shared)
     queue = chunks(blocks, cores)
     waves = blocks / (cores * resident)
     active = jnp.minimum(resident, queue) * warps
@@ -110,7 +111,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     # One warp's request to each buffer.
     lanes = nests.tables.lanes
     log_vector = body.reached(body.vector)
-    sectors = body.lines(jnp.unstack(nests.tables.warp), jnp.log2(lanes) + log_vector)
+    sectors = body.boxes(jnp.unstack(nests.tables.warp), jnp.log2(lanes) + log_vector).lines
     thread = nests.is_kind(*THREADS)
     last = jnp.float32(thread) * step(1 - inner_sum(jnp.float32(thread)))
     stride = jnp.minimum((last[:, :, None] * body.steps).sum(0), 1e9) * step(lanes - 1)
@@ -142,7 +143,10 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     held = nests.allocated * nests.element * jnp.float32(scope["global"])
     asked = (outside * sectors).sum(1) * machine["cache_line_bytes"] * cores
     once = jnp.minimum(held, body.footprints[0]).sum(1)
-    missed = once + jnp.maximum(asked - once, 0.0) * step(1 - machine["l2_bytes"] / (1 + once)) * 0.25
+    missed = (
+        once
+        + jnp.maximum(asked * blocks / (queue * cores) - once, 0.0) * step(1 - machine["l2_bytes"] / (1 + once)) * 0.25
+    )
     lane_free = power(-body.log_lanes)
     trips = body.rolled * body.exists * power(body.log_iterations[None] - inner_sum(body.log_extent)) * share[None]
     rolled_tile = step(body.reached(body.rolled) * jnp.float32(scope["local"])).sum(1)

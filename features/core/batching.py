@@ -14,9 +14,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from costmodel.errors import CostModelError, suggestion
-from costmodel.features.core.nests import WIDE_WARP, Machine
+from costmodel.features.core.nests import C_BACKEND, WIDE_WARP, Machine
 from costmodel.hardware.description import Hardware, check_kind, check_number
-from costmodel.hardware.machines import assumed_hardware, load_hardware, shared_allocation
+from costmodel.hardware.machines import assumed_hardware, backend_of, load_hardware, shared_allocation
 from costmodel.hardware.target import Target
 from costmodel.lowering.tabulation.tables import covering
 from costmodel.lowering.tabulation.tabulate import SketchTables, tables_of
@@ -51,6 +51,8 @@ def machine_of(hardware: HardwareLike, target: Target, fallback: Hardware | None
     if hardware.kind == "gpu":
         machine |= zip(("shared_unit_bytes", "shared_reserved_bytes"), shared_allocation(hardware))
         machine |= {WIDE_WARP: 1.0} if hardware.vector_bytes > 4 * WARP else {}
+    elif backend_of(hardware, target) == "c":
+        machine[C_BACKEND] = 1.0
     own = {name: jnp.asarray(value, jnp.float32) for name, value in changes.items() if name in machine}
     return {name: np.float32(value) for name, value in machine.items()} | own
 

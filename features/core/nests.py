@@ -23,6 +23,8 @@ Machine = Mapping[str, Any]
 """`Hardware.parameters()`: numbers that a gradient can reach."""
 WIDE_WARP = "wide_warp"
 """A key that a machine has if its warps are of 64 threads."""
+C_BACKEND = "c_backend"
+"""A key that a machine has if its kernels are built by our C back end."""
 LARGEST = 1e30
 """Products are capped here, far above any real count, so that values and gradients stay finite."""
 

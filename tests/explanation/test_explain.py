@@ -11,8 +11,8 @@ from costmodel.api.explain import explain, explain_log
 from costmodel.cli import app
 from costmodel.datasets.logs.featurizing import featurize_schedules
 from costmodel.explanation.advice import neighbours
-from costmodel.explanation.breakdown import knows, unfitted
-from costmodel.features.analytic.columns import PER
+from costmodel.explanation.breakdown import knows
+from costmodel.features.analytic.columns import KINDS, SLOTS
 from costmodel.features.sets import Features
 from costmodel.model.analytic import CYCLES
 from costmodel.model.design import Architecture, Design
@@ -20,6 +20,10 @@ from costmodel.model.model import Model
 
 MACHINE = costmodel.load_hardware("epyc-zen3")
 N = 256
+
+
+def unfitted():
+    return costmodel.load_model("analytic-unfitted")
 
 
 def ensemble(features, **network):
@@ -60,18 +64,20 @@ def log(pair, tmp_path):
 
 def textbook_ms(schedule):
     """Work times cycles over the clock, in NumPy, from tables with the knobs folded in."""
-    features = Features(sets=("analytic",))
+    features = Features(sets=("analytic",)).modelled()
     rows = featurize_schedules(features, [schedule], [1.0], MACHINE).rows.astype(float)
-    counts = dict(zip(features.names, 2**rows.T - 1))
-    work = {name: (counts[f"analytic.{name}"] * counts["analytic.turns"] / PER**2).sum() for name in CYCLES}
-    return {name: work[name] * cycles / MACHINE.clock_ghz / 1e6 for name, (cycles, _) in CYCLES.items()}
+    nanoseconds = dict(zip(features.names, (2**rows - 1).sum(0)))
+    slots = {f"cpu.{name}": slot for name, slot in zip(KINDS["cpu"], SLOTS)}
+    return {name: nanoseconds[f"analytic.time.{slot}"] * CYCLES[name][0] / 1e6 for name, slot in slots.items()}
 
 
 def test_each_cause_costs_its_work_times_its_cycles(pair, found):
     for schedule, each in zip(pair, found["schedules"]):
         expected = textbook_ms(schedule)
         for cause, ms in each["by_cause"].items():
-            assert ms == pytest.approx(sum(expected[name] for name in CYCLES if CYCLES[name][1] == cause), rel=1e-3)
+            share = sum(own for name, own in expected.items() if CYCLES[name][1] == cause) / sum(expected.values())
+            assert ms == pytest.approx(share * each["predicted_ms"], rel=1e-3)
+        assert each["predicted_ms"] == pytest.approx(1.02 * sum(expected.values()), rel=1e-3)  # far from its bounds
         assert [row["store"] for row in each["by_store"]] == ["matmul"]
         assert sum(row["ms"] for row in each["by_work"]) == pytest.approx(each["predicted_ms"])
 
@@ -80,7 +86,7 @@ def test_advice_widens_a_narrow_vector_and_its_gain_is_real(sketch, found):
     narrow = found["schedules"][0]
     move = next(move for move in narrow["advice"] if move["knob"] == "width")
     assert (move["from"], move["to"]) == (2, 4) and move["expected"] > 0
-    moved = sum(textbook_ms(sketch.schedule([4, 2, 4])).values())
+    moved = 1.02 * sum(textbook_ms(sketch.schedule([4, 2, 4])).values())
     assert move["gain"] == pytest.approx(math.log(narrow["predicted_ms"] / moved), abs=1e-3)
 
 
@@ -124,8 +130,7 @@ def test_a_model_without_an_analytic_part_scores_but_does_not_time(pair, found):
 
 
 def test_a_model_for_another_kind_of_machine_is_set_aside(pair, found):
-    moved = np.float32([[0.3 * name.startswith("gpu") for name in CYCLES]])
-    model = Model(unfitted().design, unfitted().weights | {"analytic.adjustment": moved})
+    model = costmodel.load_model("gpu")
     assert knows(model, "gpu")
     other = explain(pair[0], model=model)
     assert other["scores_from"] == "unfitted" and "not trained on CPU" in other["notes"][0]

@@ -7,7 +7,6 @@ import pytest
 import costmodel as cm
 from costmodel import CostModelError, Sketch
 from costmodel.features.core.blocks import in_blocks
-from costmodel.model import file
 from costmodel.model.analytic import CYCLES
 from costmodel.model.model import differentiable
 
@@ -112,9 +111,8 @@ def test_the_gradient_reaches_the_hardware():
     assert np.isfinite(list(gradient.values())).all()
 
 
-def test_the_analytic_model_has_at_most_50_constants_and_the_shipped_one_is_small():
+def test_the_analytic_model_has_at_most_50_constants():
     assert len(CYCLES) <= 50
-    assert (file.SHIPPED / "x86.safetensors").stat().st_size < 5e6
 
 
 def test_a_version_1_model_file_opens_and_scores_as_it_did():

@@ -66,7 +66,9 @@ class Subset(NamedTuple):
         return cache / "features" / digest(self.logs.digest, meaning(self.columns))
 
     def load(self, cache: Path, features: Features) -> Dataset:
-        stores = map(DatasetFolder, self.logs.stored or [self.path(cache)])
+        stores = list(map(DatasetFolder, self.logs.stored or [self.path(cache)]))
+        for store in stores:
+            features = store.offered(features)
         data = Dataset.join([each for store in stores for each in store.stream(features, self.logs.same_machine)])
         if self.logs.networks:
             return data.without(self.logs.networks)[self.held_out]

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +18,12 @@ Logs = Annotated[
     list[Path] | None,
     typer.Argument(metavar="LOGS...", help="Log files or folders: plain, .gz or .xz.", show_default=False),
 ]
-ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or the name of a shipped model.")]
+ModelFile = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[MODEL]", help="A model file or a shipped model; by default x86 or gpu.", show_default=False
+    ),
+]
 Tasks = Annotated[list[Path] | None, typer.Option("--tasks", help="A task pickle that defines the logs' workloads.")]
 Workloads = Annotated[
     list[Path] | None, typer.Option("--workloads", metavar="FILE.py", help="A Python file that registers workloads.")
@@ -64,6 +70,17 @@ def operator(name: str, pairs: list[str] | None) -> Any:
         except (ValueError, SyntaxError):
             found[key] = text
     return workload(name, **found)
+
+
+def model_and_logs(first: str | None, logs: list[Path] | None) -> tuple[str | None, list[Path] | None]:
+    """MODEL may be left out, so the first argument is a log if it is on disk and is no model."""
+    from costmodel.model.file import is_model_file
+    from costmodel.model.shipped import UNFITTED, shipped_files
+
+    if first is None or not os.path.exists(first) or is_model_file(Path(first)):
+        return first, logs
+    named = first in (*shipped_files(), UNFITTED) and os.path.isdir(first)
+    return (first, logs) if named else (None, [Path(first), *(logs or ())])
 
 
 def _reading(

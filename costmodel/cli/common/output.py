@@ -1,12 +1,14 @@
 """Results on standard output. Text from users' files is never taken for markup or terminal codes."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from costmodel.errors import printable
+
+PREDICTED = "predicted ms (90% interval)"
 
 
 def say(text: str) -> None:
@@ -40,3 +42,11 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Any]], title: str | No
         grid.add_row(*(Text(printable(cell)) for cell in cells))
     console = Console()
     (console if console.is_terminal else Console(width=160)).print(grid)
+
+
+def predicted(row: Mapping[str, Any]) -> str:
+    """A predicted time in milliseconds, with its interval if it has one."""
+    if row.get("predicted_ms") is None:
+        return "-"
+    interval = "" if row["low_ms"] is None else f" ({row['low_ms']:.3g} to {row['high_ms']:.3g})"
+    return f"{row['predicted_ms']:.3g}{interval}"

@@ -21,7 +21,8 @@ from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import is_outdated
 
 T = TypeVar("T")
-VERSION = 1
+VERSION = 2
+"""Version 1 does not name its `columns`."""
 
 
 class Description(msgspec.Struct):
@@ -119,13 +120,28 @@ class DatasetFolder:
         stored = entry.features
         if not (stored.holds(features) and features.versions.items() <= entry.feature_versions.items()):
             sets = ",".join(dict.fromkeys([*stored.sets, *features.sets]))
-            difference = "with other options or other code" if set(features.sets) <= set(stored.sets) else "instead"
+            difference = (
+                "with other options, other code or fewer columns"
+                if set(features.sets) <= set(stored.sets)
+                else "instead"
+            )
             raise CostModelError(
                 f"{self.folder}: this needs the features {' + '.join(features.sets)}, and the data set has "
                 f"{' + '.join(stored.sets)} {difference}. Run `costmodel dataset` on it again with --set {sets}."
             )
         path = self.located(entry)
         return [shard.read(self.shards, path, stored).narrowed(features) for shard in entry.shards]
+
+    def offered(self, features: Features) -> Features:
+        """What to train on in place of `features`: an earlier release's data set has fewer columns of `analytic`."""
+        stored = self.description().features
+        if "analytic" not in features.sets or not stored.columns or stored.holds(features):
+            return features
+        log.warning(
+            f"{self.folder}: an earlier release made this data set, without the columns that hold a model to the "
+            f"hardware's bounds. To add them, run `costmodel dataset` on it with --set {','.join(stored.sets)}."
+        )
+        return features.changed(columns=stored.columns)
 
     def stream(self, features: Features, same_machine: bool = False) -> Iterator[Dataset]:
         """Every shard, in order."""
@@ -173,11 +189,14 @@ class DatasetFolder:
 
 def _read(path: Path, kind: type[T]) -> T:
     try:
-        return msgspec.convert(json.loads(path.read_bytes()), kind)
-    except (OSError, ValueError, RecursionError, CostModelError) as error:
+        table = json.loads(path.read_bytes())
+        if kind in (Description, Entry):
+            table["features"] = msgspec.to_builtins(Features.read(table["features"]))
+        return msgspec.convert(table, kind)
+    except (OSError, ValueError, LookupError, TypeError, RecursionError, CostModelError) as error:
         raise damaged(path, error) from error
 
 
-def _write(path: Path, value: msgspec.Struct) -> None:
+def _write(path: Path, value: Description | Entry) -> None:
     """Write a struct with `json`, which unlike msgspec takes a file name that is not UTF-8."""
-    files.write(path, json.dumps(msgspec.to_builtins(value)) + "\n")
+    files.write(path, json.dumps(msgspec.to_builtins(value) | {"features": value.features.written()}) + "\n")

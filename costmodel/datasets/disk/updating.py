@@ -162,7 +162,7 @@ def updated_features(earlier: Features | None, sets: Any, work_folders: bool, **
     kept = {name: getattr(earlier, name) for name in options} if earlier else {}
     given = {name: value for name, value in options.items() if value is not None}
     usual = earlier.sets if earlier else FROM_TVM.sets if work_folders else "analytic"
-    features = features_named(sets or usual, **kept | given)
+    features = features_named(sets or usual, **kept | given, columns=earlier.columns if earlier and not sets else ())
     if work_folders and features.sets != FROM_TVM.sets:
         raise CostModelError(
             "MetaSchedule's work folders have the feature sets `metaschedule` and `tir`, and no others. "

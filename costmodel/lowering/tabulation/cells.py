@@ -12,7 +12,7 @@ from costmodel.lowering.nest import Block, Nest
 from costmodel.lowering.tabulation import access, limits, walks
 from costmodel.lowering.tabulation.rows import Row, rows_of
 from costmodel.lowering.tabulation.tables import SCOPES, Bucket, layout_of
-from costmodel.schedule.arith.scalar import Value, choose, less
+from costmodel.schedule.arith.scalar import LARGEST, Value, choose, less, product
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import BOUND, THREADS, Kind
 
@@ -88,6 +88,7 @@ def cells_of(state: State, nest: Nest, order: Order, target: Target, analytic: b
     cells.put("allowance", 0, 1, limits.allowance(target))
     cells.set(0, is_gpu=int(target.gpu), is_nvidia=int(target.kind in ("cuda", "nvptx")))
     cells.set(0, cache_line=max(target.limits.cache_line_bytes, 1))
+    cells.set(0, flops=min(max(state.graph.flops, 0), LARGEST), compulsory_bytes=min(state.graph.bytes, LARGEST))
     return cells
 
 
@@ -106,7 +107,7 @@ def _fill_store(cells: Cells, row: Row, n: int) -> None:
         loops, buffers = loops - sum(loop.real and loop.reduce and loop.kind not in THREADS for loop in block.loops), 1
     cells.set(n, is_store=1, auto_unroll=unroll, first_output=int(row.tensor.index == 0))
     cells.set(n, outer_loops=sum(loop.real for loop in block.outer), init_loops=row.init_loops)
-    cells.set(n, visible_loops=loops, visible_buffers=buffers)
+    cells.set(n, visible_loops=loops, visible_buffers=buffers, points=product(list(block.stage.domain.values())))
 
 
 def _fill_buffers(cells: Cells, nest: Nest, row: Row, n: int, analytic: bool) -> None:

@@ -57,6 +57,7 @@ class Tables(Generic[A]):
     shape: Annotated[A, Varying("DSB")]  # of the whole tensor; 0 past its last dimension
     allocated: Annotated[A, Varying("DSB", 1)]  # of the region that is held in memory
     counts: Annotated[A, Varying("CS")]
+    points: Annotated[A, Varying("S", 1)]  # the iterations that the stage needs, without overrun or recomputation
     auto_unroll: Annotated[A, Varying("S")]
     scalarised: Annotated[A, Varying("S")]  # flag: a guard or a branch keeps the vector loop scalar
     usage: Annotated[A, Varying("US")]  # of the store's whole GPU kernel
@@ -83,6 +84,8 @@ class Tables(Generic[A]):
     is_gpu: Annotated[A, Static("", "bool")]
     is_nvidia: Annotated[A, Static("", "bool")]
     cache_line: Annotated[A, Static("", "float32")]  # bytes
+    flops: Annotated[A, Static("", "float32")]  # of the graph
+    compulsory_bytes: Annotated[A, Static("", "float32")]  # of its inputs and outputs
     allowance: Annotated[A, Static("U", "float32")]
 
 

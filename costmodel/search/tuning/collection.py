@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from costmodel import files
 from costmodel.errors import CostModelError, log
@@ -97,8 +98,14 @@ def _describe(path: Path, machine: Hardware) -> None:
     if not path.exists():
         files.write(path, description(machine))
         return
-    if is_outdated(earlier := load_hardware(path)) and machine == load_hardware(earlier.name):
+    earlier, backend = load_hardware(path), machine.backend
+    if is_outdated(earlier) and machine == replace(load_hardware(earlier.name), backend=backend):
         return files.write(path, description(machine))
+    if earlier.backend and backend and earlier.backend != backend:
+        raise CostModelError(
+            f"{path}: these logs' kernels were built by the back end {earlier.backend!r}, and this runner's is "
+            f"{backend!r}. The two order schedules differently, so choose another folder, or the same runner."
+        )
     for field in ("kind", "cores", "vector_bytes", "l1_bytes", "l2_bytes", "l3_bytes"):
         if getattr(earlier, field) != getattr(machine, field):
             raise CostModelError(

@@ -19,6 +19,7 @@ TaskSource = Graph | Task | PathLike
 TaskSources = TaskSource | Iterable[TaskSource]
 Packing = Literal["none", "timed", "ahead"]
 _PACKINGS = get_args(Packing)
+_BACKENDS = {"c": "c", "tvm": "llvm"}
 
 
 class TuningTask(NamedTuple):
@@ -40,10 +41,13 @@ def plan(
     hardware: Hardware | PathLike | None,
     target: Target | str | None,
     packing: Packing | None,
+    runner: object = None,
     host: tuple[Hardware, Target] | None = None,
 ) -> tuple[list[TuningTask], Hardware]:
-    """Each distinct task with its target. The machine is the `host`, by default this one, unless it is described or
-    every task is a GPU's."""
+    """Each distinct task with its target, and the machine, whose back end is the one that the `runner` builds with.
+
+    The machine is the `host`, by default this one, unless it is described or every task is a GPU's.
+    """
     host = host or (host_hardware(), host_target())
     tasks = tasks_of(tasks_listed(sources))
     if not tasks:
@@ -58,6 +62,9 @@ def plan(
     base = given or (target_of(described) if described else host[1])
     machine = described or ((known_hardware(base) or generic_hardware(base)) if base.gpu else host[0])
     check_kind(machine, base)
+    backend = _BACKENDS.get(runner) if isinstance(runner, str) else getattr(runner, "backend", None)
+    if machine.kind == "cpu" and backend in _BACKENDS.values():
+        machine = msgspec.structs.replace(machine, backend=backend)
 
     alike = [task for task in tasks if isinstance(task, Graph) or task.target.gpu == base.gpu]
     jobs: dict[str, TuningTask] = {}

@@ -34,13 +34,19 @@ OPENINGS = {
 
 @dataclass(frozen=True, eq=False)
 class Tuned:
-    """One task's best schedule. `name` is its C function's; `best_ms` is None if it is only the model's guess."""
+    """One task's best schedule. `name` is its C function's; `best_ms` is None if it is only the model's guess.
+
+    A guess has the model's `predicted_ms`, and its 90% interval's `low_ms` and `high_ms`, if the model gives those.
+    """
 
     name: str
     weight: float
     schedule: Schedule
     best_ms: float | None
     records: Sequence[Record] = field(repr=False)
+    predicted_ms: float | None = None
+    low_ms: float | None = None
+    high_ms: float | None = None
 
     @property
     def curve(self) -> np.ndarray:
@@ -124,7 +130,9 @@ def result_of(tuner: Tuner, task: Trials, name: str) -> Tuned:
         return Tuned(name, task.weight, fastest[0], 1e3 * task.best, task.records)
     if tuner.trials:
         log.warning("%s has no trial that succeeded and is allowed, so its schedule is an unverified guess.", name)
-    return Tuned(name, task.weight, tuner.guess(task).schedule, None, task.records)
+    score, schedule = tuner.guess(task)
+    times = {key: float(ms) for key, ms in tuner.objective.model.times(score).items() if not math.isnan(ms)}
+    return Tuned(name, task.weight, schedule, None, task.records, **times)
 
 
 def write_result(result: Tuned, folder: Path, machine: Hardware) -> None:
