@@ -134,9 +134,7 @@ def _kinds(design: Design, arrays: dict[str, np.ndarray], hardware: Hardware | N
 
 
 def is_model_file(path: Path) -> bool:
-    """By its name, or by the start of a safetensors file: the header's length in eight bytes, then JSON."""
-    if path.suffix == ".safetensors" or not path.is_file():
-        return path.suffix == ".safetensors"
+    """Whether it starts as a safetensors file does: with the header's length in eight bytes, then JSON."""
     with suppress(OSError), path.open("rb") as file:
         return file.read(9)[4:] == b"\0\0\0\0{"
     return False

@@ -246,6 +246,6 @@ def test_a_version_1_data_set_opens_and_a_later_one_is_refused(measured, tmp_pat
     np.testing.assert_array_equal(ours["time"], theirs["time"][:4])
     np.testing.assert_allclose(ours["features"][ours["mask"]], theirs["features"][:4][theirs["mask"][:4]], atol=1e-4)
     folder = shutil.copytree(DATA / "dataset-v1", tmp_path / "set")
-    (folder / files.DATASET).write_text('{"version": 2}')
+    (folder / files.DATASET).write_text('{"version": 3}')
     with pytest.raises(CostModelError, match="Upgrade"):
         featurize(folder, sets=SET)

@@ -35,7 +35,7 @@ def ensemble(features, **network):
 
 @pytest.fixture(scope="module")
 def sketch():
-    sketch = Sketch(costmodel.workload("matmul", n=N, m=N, k=N), "llvm -model=epyc-zen3")
+    sketch = Sketch(costmodel.workload("matmul", n=N, m=N, k=N), "llvm -keys=cpu -model=epyc-zen3")
     i, j, k = sketch.loops("matmul")
     (i0, i1), (j0, j1, j2) = sketch.split(i, "rows"), sketch.split(j, "blocks", "width")
     sketch.reorder(i0, j0, j1, k, i1, j2)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import jax
+import msgspec
 import numpy as np
 import pytest
 from random_schedules import random_schedule
@@ -74,10 +75,9 @@ def test_a_sketchs_tables_give_what_each_schedules_own_tables_do(recorded, gpu):
     schedules = [
         each for each in schedules + [random_schedule(seed) for seed in range(40)] if each.sketch.target.gpu == gpu
     ]
-    bucket, hardware = covering(tables_of(each.sketch).bucket for each in schedules), "v100" if gpu else "epyc-zen3"
-    concrete, mask = featurize_schedules(
-        EVERYTHING, schedules, [1.0] * len(schedules), cm.load_hardware(hardware)
-    ).padded()
+    bucket = covering(tables_of(each.sketch).bucket for each in schedules)
+    hardware = msgspec.structs.replace(cm.load_hardware("v100" if gpu else "epyc-zen3"), backend="c")
+    concrete, mask = featurize_schedules(EVERYTHING, schedules, [1.0] * len(schedules), hardware).padded()
 
     def kernel(tables, knobs):
         return extract.rows_from_host(EVERYTHING, machine_of(hardware, schedules[0].sketch.target), tables, knobs)

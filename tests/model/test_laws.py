@@ -8,6 +8,7 @@ import pytest
 
 import costmodel as cm
 from costmodel.features.sets import Features
+from costmodel.hardware.machines import target_of
 from costmodel.model.design import Architecture, Design
 from costmodel.model.model import Model
 
@@ -35,7 +36,7 @@ def random_model(seed, bias=0.0):
 @pytest.fixture(scope="module", params=[("epyc-zen3", "llvm"), ("epyc-zen3", "c"), ("v100", msgspec.UNSET)], ids=str)
 def case(request):
     machine = msgspec.structs.replace(cm.load_hardware(request.param[0]), backend=request.param[1])
-    return machine, [each for graph in GRAPHS for each in cm.sample_schedules(graph, cm.target_of(machine), 48, 0)]
+    return machine, [each for graph in GRAPHS for each in cm.sample_schedules(graph, target_of(machine), 48, 0)]
 
 
 def test_no_time_is_under_the_compute_or_the_memory_bound(case):

@@ -139,7 +139,7 @@ def test_a_damaged_or_newer_model_file_gets_one_clear_message(model, tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(CostModelError, match=r"model: .*damaged"):
             cm.load_model(path)
-    path.write_bytes(data.replace(b'\\"version\\":1', b'\\"version\\":9'))
+    path.write_bytes(data.replace(b'\\"version\\":2', b'\\"version\\":9'))
     with pytest.raises(CostModelError, match="Upgrade"):
         cm.load_model(path)
 

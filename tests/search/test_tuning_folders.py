@@ -16,7 +16,7 @@ QUICK = {"method": "random", "evaluations": 32, "hardware": "epyc-zen3"}
 
 
 def taking(seconds):
-    return lambda schedules: [Measurement((seconds * (1 + 1 / sum(each.knobs)),)) for each in schedules]
+    return lambda schedules: [Measurement((seconds * (1 + 1 / (1 + sum(each.knobs))),)) for each in schedules]
 
 
 def edited(by):

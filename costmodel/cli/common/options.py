@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -73,14 +72,14 @@ def operator(name: str, pairs: list[str] | None) -> Any:
 
 
 def model_and_logs(first: str | None, logs: list[Path] | None) -> tuple[str | None, list[Path] | None]:
-    """MODEL may be left out, so the first argument is a log if it is on disk and is no model."""
+    """MODEL may be left out: the first argument is among the logs if it is a folder, or is named like a log."""
+    from costmodel.datasets.logs.paths import is_named_like_a_log
     from costmodel.model.file import is_model_file
     from costmodel.model.shipped import UNFITTED, shipped_files
 
-    if first is None or not os.path.exists(first) or is_model_file(Path(first)):
+    if first is None or (first in (*shipped_files(), UNFITTED)) or is_model_file(path := Path(first)):
         return first, logs
-    named = first in (*shipped_files(), UNFITTED) and os.path.isdir(first)
-    return (first, logs) if named else (None, [Path(first), *(logs or ())])
+    return (None, [path, *(logs or ())]) if path.is_dir() or is_named_like_a_log(path) else (first, logs)
 
 
 def _reading(

@@ -52,11 +52,14 @@ def is_work_folder(path: PathLike) -> bool:
     return plain_name(path) == RECORDS
 
 
+def is_named_like_a_log(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").removesuffix(".xz").endswith(_LOG_SUFFIXES)
+
+
 def _is_log(path: Path, root: Path) -> bool:
-    name = path.name.lower().removesuffix(".gz").removesuffix(".xz")
     hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
     diary = path.parent.name == "logs" and file_of(path.parent.parent, WORKLOADS).exists()  # MetaSchedule's messages
-    return name.endswith(_LOG_SUFFIXES) and not hidden and not diary and not is_dataset(path) and path.is_file()
+    return is_named_like_a_log(path) and not hidden and not diary and not is_dataset(path) and path.is_file()
 
 
 def _read_list(path: Path) -> Iterator[Path]:
