@@ -10,7 +10,7 @@ from costmodel.datasets.logs.lowering import Lowered, Needs, Piece, lower_piece,
 from costmodel.formats.catalog import Definitions
 from costmodel.workers import LocalPool, Pending, in_order, may_start_processes, usable_cores
 
-_SMALL_BYTES, _LARGE_BYTES = 150_000, 1 << 20
+_SMALL_BYTES, _LARGE_BYTES = 1_500_000, 1 << 20
 _AHEAD_BYTES = 24 << 20
 _COMPRESSION = 30
 
@@ -78,6 +78,6 @@ def _size(path: str) -> int:
 
 
 def _workers(paths: Sequence[str]) -> int:
-    """The number of workers to start. A little data gets none, since a worker takes a third of a second to start."""
+    """The number of workers to start. A little data gets none, since starting them takes half a second."""
     cores = usable_cores() if may_start_processes() else 1
     return 0 if sum(map(_size, paths)) < _SMALL_BYTES or cores < 2 else min(cores, 16)
