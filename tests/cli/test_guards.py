@@ -21,6 +21,7 @@ import costmodel
 from costmodel import CostModelError, Record, Sketch, te, workload
 from costmodel.cli import app
 from costmodel.cluster import Cluster
+from costmodel.datasets.logs import pieces
 from costmodel.training.recipe import load_recipe
 
 STORED = Path(__file__).parents[1] / "data" / "model-v1.safetensors"
@@ -134,6 +135,7 @@ def test_the_command_streams_the_arrays_that_the_function_returns(folder):
 
 
 def rank_in_a_daemon(log, tasks):
+    pieces._SMALL_BYTES = 0  # so that it would start workers
     return len(costmodel.rank(STORED, log, tasks=tasks))
 
 

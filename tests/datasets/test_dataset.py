@@ -139,11 +139,18 @@ def test_two_machines_stay_apart_unless_pooled(logs, build, tmp_path):
     assert counts == [8, 4]
 
 
+def test_workers_give_what_one_process_does(measured, monkeypatch):
+    logs = {"logs": [measured / "epyc-zen3", measured / "test"], "sets": SET, "tasks": measured / "tasks.pkl"}
+    alone = featurize(**logs)
+    monkeypatch.setattr(pieces, "_SMALL_BYTES", 0)
+    for name, array in featurize(**logs).items():
+        np.testing.assert_array_equal(array, alone[name], name)
+
+
 def test_a_long_log_becomes_several_shards(measured, build, tmp_path, monkeypatch):
     log, tasks = measured / "epyc-zen3" / "log.json", measured / "tasks.pkl"
     whole = featurize(log, sets=SET, tasks=tasks)
     monkeypatch.setattr(batches, "_RUN_LINES", 32)
-    monkeypatch.setattr(pieces, "_SMALL_BYTES", 1e9)
     build(log, sets=SET)
     assert len(list(tmp_path.glob("set/shards/*.rows.npy"))) == 3
     for cut in (featurize(tmp_path / "set", sets=SET), featurize(log, sets=SET, tasks=tasks)):
