@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -101,8 +102,8 @@ variants.small = {{ recipe = {str(small_recipe)!r} }}
 def test_collect_builds_and_times_real_kernels_on_the_nodes(cluster, tmp_path):
     (result,) = costmodel.collect(workload("matmul", n=8, m=8, k=8), tmp_path, 2, ray=cluster.address)
     assert (result.records, result.failed) == (2, 0) and result.log.parent.name.endswith(("@a", "@b"))
-    assert (
-        costmodel.load_hardware(tmp_path / "hardware" / f"{result.log.parent.name}.toml") == costmodel.host_hardware()
+    assert costmodel.load_hardware(tmp_path / "hardware" / f"{result.log.parent.name}.toml") == msgspec.structs.replace(
+        costmodel.host_hardware(), backend="c"
     )
 
 

@@ -95,7 +95,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
     arithmetic = flops - jnp.minimum(nests.count("float_add"), nests.count("float_mul"))
     arithmetic = jnp.maximum(arithmetic, jnp.float32(body.loads[:, 0] > 0) * jnp.where(floating, 1.0, 2.0))
     results = iterations / reduced * (1 + step(body.total(jnp.float32(body.reduces) - reductions)))
-    entries = iterations / (reduced * points)
+    entries, loaded = iterations / (reduced * points), loads.sum(1) / jnp.maximum(read.sum(1), 1.0)
     work = {name: value * useful for name, value in work.items()} | {
         "vector_arithmetic": instructions
         * arithmetic
@@ -116,7 +116,7 @@ def describe(body: Body, machine: Mapping[str, ArrayLike]) -> tuple[dict[str, Ar
         + entries * nests.count("guard_cmp", "reduce_guard_cmp"),
         "index": instructions * nests.count("int_div", "target_div"),
         "loop": instructions / held,
-        "conversion": instructions * cpu.conversions(body) * jnp.maximum(loads.mean(1), 1 / reduced),
+        "conversion": instructions * cpu.conversions(body) * jnp.maximum(loaded, 1 / reduced),
         **{name: work[name] for name in ("launch", "packing", "call")},
     }
     described = (
