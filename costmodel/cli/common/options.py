@@ -19,9 +19,7 @@ Logs = Annotated[
 ]
 ModelFile = Annotated[
     str | None,
-    typer.Argument(
-        metavar="[MODEL]", help="A model file or a shipped model; by default x86 or gpu.", show_default=False
-    ),
+    typer.Argument(metavar="MODEL", help="A model file or a shipped model; by default x86 or gpu.", show_default=False),
 ]
 Tasks = Annotated[list[Path] | None, typer.Option("--tasks", help="A task pickle that defines the logs' workloads.")]
 Workloads = Annotated[
