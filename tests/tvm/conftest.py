@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-collect_ignore_glob = [] if importlib.util.find_spec("tvm") else ["test_*.py"]
+collect_ignore_glob = [] if importlib.util.find_spec("tvm_ffi") else ["test_*.py"]  # this folder passes for `tvm`
 
 
 @pytest.fixture(scope="session")
