@@ -29,6 +29,12 @@ def register_tile(schedule: Schedule) -> tuple[int, ...]:
     return tuple(schedule.knobs[group.columns[0]] for group in tiled)
 
 
+def single_tiles(schedule: Schedule) -> tuple[int, ...]:
+    """The tiles of the loops that are split once, as a CPU's reductions are."""
+    groups = (group for group in domain_of(schedule.sketch).groups if not group.depths and len(group.columns) == 1)
+    return tuple(schedule.knobs[group.columns[0]] for group in groups)
+
+
 class Pool:
     """Scoring one row of knobs, with or without its gradient, uses one of `evaluations`."""
 

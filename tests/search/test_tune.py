@@ -47,7 +47,7 @@ def test_the_result_is_the_fastest_trial_and_computes_the_product(tmp_path):
     assert curve == pytest.approx(np.minimum.accumulate([1e3 * each.time for each in logged(tmp_path)]), rel=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_model_learns_the_machine_from_its_trials(seed):
     result = tune(GRAPH, 48, runner=made_up, seed=seed, **QUICK)
     assert result.best_ms == pytest.approx(1e-6 * GRAPH.flops)

@@ -17,7 +17,7 @@ from costmodel.schedule.sketch import Schedule
 from costmodel.search.evolution import mutated
 from costmodel.search.methods import Method
 from costmodel.search.objective import Objective
-from costmodel.search.pool import Candidate, Pool, register_tile
+from costmodel.search.pool import Candidate, Pool, register_tile, single_tiles
 from costmodel.search.sketching.knobs import NoValidScheduleError
 from costmodel.search.sketching.space import Space
 from costmodel.search.tuning.journal import Journal
@@ -169,15 +169,19 @@ class Tuner:
         taken = {score for known in tried.scores.values() for score in known.values()}  # the same loop nests
         steps = {(schedule.sketch.target, schedule.steps) for schedule in task.schedules}
         chosen: list[Schedule] = []
-        kinds = Counter[tuple[int, ...]]()
+        kinds, singles = Counter[tuple[int, ...]](), Counter[tuple[int, ...]]()
         found = pool.best(self.evaluations)
-        for candidates, end, alike in ((near.best(count * 4), count // 3, 2), (found, count, 1), (found, count, count)):
+        # The model learns only about what varies, so one reduction tile may not fill a batch.
+        passes = (near.best(count * 8), count // 3, 2, 2), (found, count, 1, count // 3), (found, count, 1, count)
+        for candidates, end, alike, shared in (*passes, (found, count, count, count)):
             for score, schedule in candidates:
                 if len(chosen) >= end:
                     break
-                kind = len(schedule.sketch.steps), *register_tile(schedule)
-                if score not in taken and kinds[kind] < alike and (schedule.sketch.target, schedule.steps) not in steps:
+                kind, single = (len(schedule.sketch.steps), *register_tile(schedule)), single_tiles(schedule)
+                varied = kinds[kind] < alike and singles[single] < max(shared, 1)
+                if score not in taken and varied and (schedule.sketch.target, schedule.steps) not in steps:
                     chosen.append(schedule)
                     taken.add(score)
                     kinds[kind] += 1
+                    singles[single] += 1
         return chosen
