@@ -4,14 +4,15 @@ from costmodel.datasets.logs.paths import is_work_folder
 from costmodel.datasets.sources import Sources
 from costmodel.errors import log
 from costmodel.features.analytic.columns import FIRST
+from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.model.model import Model, load_model
 from costmodel.model.shipped import UNFITTED, shipped_for, unfitted
 
 
-def model_for(source: PathLike | Model, sources: Sources) -> Model:
-    """A model, loaded. Where a data set of format version 1 lacks its columns, a shipped one has a stand-in."""
-    model, stored = load_model(source), sources.features
+def model_for(source: PathLike | Model, stored: Features | None) -> Model:
+    """A model, loaded. Where the `stored` features are of format version 1, a shipped one has a stand-in."""
+    model = load_model(source)
     if stored is None or stored.columns != FIRST or stored.holds(model.features):
         return model
     if source == UNFITTED:
@@ -32,4 +33,4 @@ def models_for(source: PathLike | Model | None, sources: Sources) -> dict[str, M
         source = "x86-metaschedule"
     if source is None:
         return {kind: load_model(shipped_for(kind)) for kind in ("cpu", "gpu")}
-    return dict.fromkeys(("cpu", "gpu"), model_for(source, sources))
+    return dict.fromkeys(("cpu", "gpu"), model_for(source, stored))

@@ -78,7 +78,7 @@ def fit(
     with files.claimed(folder, transient=True) if checkpoints else nullcontext():
         report_training_data(data)
         with progress("training") as report:
-            start = None if init is None else model_for(init, Sources(data, read_work_folder))
+            start = None if init is None else model_for(init, data.features)
             model = trained(data, recipe, seed, start, report, devices, checkpoints)
         if output is not None and checkpoints:
             model.save(output)
@@ -111,6 +111,6 @@ def train(
         files.check_output(output, "model", paths_among(init, config))
     load_plugins(reading.pop("plugins", None))
     recipe, sources = load_recipe(config), Sources(logs, read_work_folder, **reading)
-    start = None if init is None else model_for(init, sources)
+    start = None if init is None else model_for(init, sources.features)
     data = sources.dataset(start.features if start else sources.offered(recipe.read))
     return fit(data, config=recipe, seed=seed, init=start, output=output, checkpoint_seconds=checkpoint_seconds)

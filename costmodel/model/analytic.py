@@ -63,7 +63,9 @@ CYCLES = {
 }
 """Each constant's textbook value, before any fitting, and the cause that it counts towards."""
 
-assert list(CYCLES) == [f"{kind}.{name}" for kind, names in KINDS.items() for name in names]
+_WORK = {kind: [f"{kind}.{name}" for name in names] for kind, names in KINDS.items()}
+_FIRST_WORK = [f"{kind}.{name}" for kind, names in WORK.items() for name in names]
+assert list(CYCLES) == _WORK["cpu"] + _WORK["gpu"]
 
 _PACE = 4.0
 """Constants are stored as `log(fitted / textbook) / _PACE`, so that one learning rate suits them and the network."""
@@ -79,15 +81,11 @@ def _counts(columns: Array) -> Array:
 
 def work_names(columns: list[str], gpu: bool) -> list[str]:
     """The kinds of work, in the order in which the model of these columns gives their seconds."""
-    if f"analytic.{TIMES[0]}" not in columns:
-        return [f"{kind}.{name}" for kind, names in WORK.items() for name in names]
-    kind = "gpu" if gpu else "cpu"
-    return [f"{kind}.{name}" for name in KINDS[kind]]
+    return _WORK["gpu" if gpu else "cpu"] if f"analytic.{TIMES[0]}" in columns else _FIRST_WORK
 
 
-def _textbook(columns: list[str], gpu: bool, size: int) -> np.ndarray:
-    cycles = [CYCLES[name][0] for name in work_names(columns, gpu)]
-    return np.array(cycles + [0] * (size - len(cycles)), np.float32)
+def _textbook(names: list[str], size: int) -> np.ndarray:
+    return np.array([CYCLES[name][0] for name in names] + [0] * (size - len(names)), np.float32)
 
 
 class AnalyticModel(nnx.Module):
@@ -96,7 +94,6 @@ class AnalyticModel(nnx.Module):
     def __init__(self, columns: list[str]) -> None:
         self.gpu, self.first = columns.index("analytic.gpu"), columns.index(f"analytic.{TIMES[0]}")
         self.size, self.adjustment = len(SLOTS), nnx.Param(jnp.zeros((len(KINDS), len(SLOTS))))
-        self.columns = tuple(columns)
 
     @property
     def machine_columns(self) -> tuple[int, int]:
@@ -109,7 +106,7 @@ class AnalyticModel(nnx.Module):
 
     def seconds(self, row: Float[Array, " column"]) -> Float[Array, " kind"]:
         """One store's time for each kind of work."""
-        textbook = np.stack([_textbook(list(self.columns), gpu, self.size) for gpu in (False, True)])
+        textbook = np.stack([_textbook(names, self.size) for names in _WORK.values()])
         cpu, gpu = jnp.exp(_PACE * self.adjustment[...]) * textbook
         return self.at_one_cycle(row) * jnp.where(row[self.gpu] > 0, gpu, cpu)
 
@@ -130,9 +127,8 @@ class FirstAnalyticModel(nnx.Module):
             raise CostModelError(
                 'The analytic model reads the `analytic` feature set. Add "analytic" to the recipe\'s sets.'
             )
-        names = work_names([], False)
-        self.clock, self.first = columns.index("analytic.clock_ghz"), columns.index(f"analytic.{names[0]}")
-        self.trips, self.size = columns.index("analytic.turns"), len(names)
+        self.clock, self.first = columns.index("analytic.clock_ghz"), columns.index(f"analytic.{_FIRST_WORK[0]}")
+        self.trips, self.size = columns.index("analytic.turns"), len(_FIRST_WORK)
         self.adjustment = nnx.Param(jnp.zeros(self.size))
 
     def at_one_cycle(self, row: Float[Array, " column"]) -> Float[Array, " kind"]:
@@ -142,7 +138,7 @@ class FirstAnalyticModel(nnx.Module):
         return counts * (trips / PER**2) / (1e9 * jnp.maximum(clock, 1e-3))
 
     def seconds(self, row: Float[Array, " column"]) -> Float[Array, " kind"]:
-        return self.at_one_cycle(row) * jnp.exp(_PACE * self.adjustment[...]) * _textbook([], False, self.size)
+        return self.at_one_cycle(row) * jnp.exp(_PACE * self.adjustment[...]) * _textbook(_FIRST_WORK, self.size)
 
     def bounded(self, log_time: Float[Array, ""], rows: Float[Array, "S column"]) -> Float[Array, ""]:
         return log_time
