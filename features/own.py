@@ -12,7 +12,7 @@ from costmodel.errors import CostModelError
 from costmodel.features.core.nests import Machine, Nests
 
 KIND = "feature set"
-_SHIPPED = ("ansor", "loop_block", "analytic", "on_chip", "steps", "metaschedule", "tir")
+_SHIPPED = ("ansor", "loop_block", "analytic", "on_chip", "steps", "metaschedule", "tir", "triton", "triton_basic")
 
 
 class OwnSet(Config, frozen=True):

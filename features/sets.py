@@ -12,7 +12,10 @@ from costmodel import plugins
 from costmodel.errors import CostModelError, suggestion
 from costmodel.features import ansor, loop_block, on_chip, steps, tir
 from costmodel.features.analytic import columns as analytic
-from costmodel.features.core.nests import Machine, Nests
+from costmodel.features.blocks import basic
+from costmodel.features.blocks import columns as blocks
+from costmodel.features.blocks.tiles import Tiles
+from costmodel.features.core.nests import Machine
 from costmodel.features.own import KIND, OwnSet
 from costmodel.hardware.description import Hardware
 from costmodel.npu.sketches import FEATURE_NAMES
@@ -78,6 +81,11 @@ class Features(plugins.WithParts, frozen=True, kw_only=True):
         return any(not (each.extract or each.of_sketch) for each in self.extractors.values())
 
     @property
+    def of_blocks(self) -> bool:
+        """True if these columns describe block programs, and not loop nests."""
+        return any(each.of_blocks for each in self.extractors.values())
+
+    @property
     def by_step(self) -> bool:
         """True if a row is one of a schedule's steps, and not a store."""
         return self.sets == ("steps",)
@@ -124,8 +132,20 @@ class Features(plugins.WithParts, frozen=True, kw_only=True):
             and set(other.names) <= set(self.names)
         )
 
-    def extract(self, nests: Nests, machine: Machine) -> tuple[Float[Array, "column row N"], Bool[Array, "row N"]]:
-        """The columns, and which rows are real. Padding holds finite numbers that mean nothing."""
+    def check_describes(self, block_programs: bool) -> None:
+        """Refuse the shipped sets that are made for the other kind of program."""
+        for name in (name for name in self.sets if name in SETS and SETS[name].of_blocks != block_programs):
+            raise CostModelError(
+                f"The feature set {name!r} describes loop nests, and not Triton's kernels. Use the model, recipe or "
+                "set `triton`."
+                if block_programs
+                else f"The feature set {name!r} describes Triton's kernels, and not loop nests. Give it tables of "
+                "timings, or use a model or a set made for logs."
+            )
+
+    def extract(self, nests: Any, machine: Machine) -> tuple[Float[Array, "column row N"], Bool[Array, "row N"]]:
+        """The columns of `Nests` or `Tiles`, and which rows are real. Padding holds finite numbers of no meaning."""
+        self.check_describes(isinstance(nests, Tiles))
         parts, mask = [], jnp.broadcast_to(nests.mask, nests.extent.shape[1:])
         for name, extractor in self.extractors.items():
             if extractor.of_sketch:
@@ -160,9 +180,10 @@ class Extractor(NamedTuple):
 
     version: int
     names: Callable[[Features], Sequence[str]]
-    extract: Callable[[Nests, Machine, Features], Array] | None
+    extract: Callable[[Any, Machine, Features], Array] | None
     needs_hardware: bool = False
     of_sketch: Callable[[Structure, Hardware], Partial] | None = None
+    of_blocks: bool = False
 
     @classmethod
     def of(cls, own: OwnSet) -> "Extractor":
@@ -186,6 +207,10 @@ SETS = {
     "steps": Extractor(1, lambda _: steps.NAMES, None, False, steps.of_sketch),
     "metaschedule": Extractor(1, lambda _: [str(column) for column in range(164)], None),
     "tir": Extractor(1, lambda _: tir.NAMES, None),
+    "triton": Extractor(1, lambda _: blocks.NAMES, lambda tiles, gpu, _: blocks.extract(tiles, gpu), True, None, True),
+    "triton_basic": Extractor(
+        1, lambda _: basic.NAMES, lambda tiles, gpu, _: basic.extract(tiles, gpu), True, None, True
+    ),
 }
 FROM_TVM = Features(sets=("metaschedule", "tir"))
 """The columns of every MetaSchedule candidate."""

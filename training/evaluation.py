@@ -55,7 +55,8 @@ def ranking(data: Dataset, members: np.ndarray, times: dict[str, np.ndarray]) ->
     for start in range(0, len(data), _ROWS):
         for values in zip(*(column[start : start + _ROWS].tolist() for column in columns.values())):
             row: Any = {name: None if value != value else value for name, value in zip(columns, values)}
-            yield row | {"file": data.files[row["file"]], "task": data.tasks[row["task"]].key}
+            row |= {"file": data.files[row["file"]], "task": data.tasks[row["task"]].key}
+            yield row | {"reason": data.reasons.get((row["file"], row["line"]))} if data.kernels else row
 
 
 def judged(data: Dataset, scores: np.ndarray, networks: Networks, trained: set[str]) -> dict[str, Any]:

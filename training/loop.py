@@ -75,6 +75,9 @@ def trained(
         "curves": run.position.curves,
         **trained_on(((task.key, task.target) for task in learnt), init.provenance if init else None),
     }
+    if data.kernels:
+        own = {data.kernels[task.key.partition(" ")[0]] for task in learnt}
+        info["kernels"] = sorted(own | (init.provenance.listed("kernels") if init else set()))
     if run.design.network.timed and (factor := run.time_factor(members)):
         info["time_factor"] = factor
     return Model(run.design, weights, data.hardware or (init.hardware if init else None), info)

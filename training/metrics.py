@@ -1,6 +1,7 @@
 """How good a ranking is, task by task. A record without a score ranks last."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,31 @@ MIN_RECORDS = 16
 """Tasks with fewer measured records are left out of the means."""
 
 METRICS = ("pairwise", "top1", "top5", "kendall_tau", "recall@1", "recall@5", "recall@10")
+TUNER_METRICS = ("close", "picked5")
+"""Those that tables of Triton's timings add."""
 _BATCH = 8192
 
 
 def member_scores(model: Model, data: Dataset) -> np.ndarray:
     """Each member's score of each record, as `[record, member]`; NaN for an invalid record."""
     model.require(data.features)
+    if data.kernels:
+        return _by_kernel(model, data)
     data, parts = data.narrowed(model.features), [np.zeros((0, model.design.network.members), np.float32)]
     for start in range(0, len(data), _BATCH):
         parts.append(model.score_rows(*data.padded(slice(start, start + _BATCH))))
     scores, valid = np.concatenate(parts), data.records["stores"] > 0
     model.checked(scores[valid])
     return np.where(valid[:, None], scores, np.nan)
+
+
+def _by_kernel(model: Model, data: Dataset) -> np.ndarray:
+    names = np.array([task.key.partition(" ")[0] for task in data.tasks])[data.records["task"]]
+    scores = np.zeros((len(data), model.design.network.members), np.float32)
+    for name in dict.fromkeys(names.tolist()):
+        own = replace(data.select(names == name), kernels={})
+        scores[names == name] = member_scores(model.for_kernel(name, data.kernels[name]), own)
+    return scores
 
 
 def picks(scores: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -62,6 +76,14 @@ def task_metrics(scores: np.ndarray, times: np.ndarray) -> dict[str, float]:
     }
 
 
+def tuner_metrics(scores: np.ndarray, times: np.ndarray) -> dict[str, float | None]:
+    """close: pairwise among the records within twice the best time; None if there is no such pair. picked5: top-5
+    where a record that failed, and so has an infinite time, can be picked too, and wastes its place."""
+    near = times < 2 * times.min()
+    close = pairwise(scores[near], times[near]) if np.ptp(times[near]) else None
+    return {"close": close, "picked5": float(times.min() / picks(scores, times)[:5].min())}
+
+
 def timed_tasks(data: Dataset, scores: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
     """Each task's number, with the scores and times of its measured records."""
     times = data.records["time"]
@@ -72,7 +94,7 @@ def timed_tasks(data: Dataset, scores: np.ndarray) -> list[tuple[int, np.ndarray
 def summarise(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
     """Unweighted means over tasks (None if no task can be judged), the figures `by_task`, and the `skipped` tasks."""
     rows: list[dict[str, Any]] = []
-    skipped = []
+    skipped, every = [], dict(data.by_task()) if data.features.of_blocks else {}
     for task, own, times in timed_tasks(data, scores):
         about = {"workload_key": data.tasks[task].key, "machine": data.tasks[task].machine, "records": len(times)}
         if len(times) < MIN_RECORDS or times.min() == times.max():
@@ -84,7 +106,12 @@ def summarise(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
                 | {"best_ms": 1e3 * float(times.min()), "median_ms": 1e3 * float(np.median(times))}
                 | task_metrics(own, times)
             )
-    means = {name: float(np.mean([row[name] for row in rows])) if rows else None for name in METRICS}
+            if every:
+                rows[-1] |= tuner_metrics(scores[every[task]], np.nan_to_num(data.times[every[task]], nan=np.inf))
+    figures = {
+        name: [row[name] for row in rows if row[name] is not None] for name in METRICS + TUNER_METRICS * bool(every)
+    }
+    means = {name: float(np.mean(own)) if own else None for name, own in figures.items()}
     return {
         "tasks": len(rows),
         "records": sum(row["records"] for row in rows),

@@ -13,6 +13,7 @@ from costmodel.errors import CostModelError, log, suggestion
 from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.model.design import Architecture
+from costmodel.model.shipped import TRITON
 
 _LOSSES = ("logistic", "hinge", "lambdarank", "listwise", "regression")
 _Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -76,8 +77,20 @@ class Recipe(Config, frozen=True, kw_only=True):
         """The columns that its network reads."""
         return self.features.modelled() if self.network.timed else self.features
 
+    def for_blocks(self) -> "Recipe":
+        """For block programs: `triton` in place of the default, and any other recipe on that set."""
+        if self.name == "default":
+            return load_recipe(TRITON)
+        if self.features.of_blocks:
+            return self
+        return replace(self, features=self.features.changed(sets=(TRITON, *self.features.own_sets)))
+
     def for_data(self, features: Features, fresh: bool) -> "Recipe":
         """Where the data lack the analytic model's columns that it expects, the stores' times are learned outright."""
+        if features.of_blocks:
+            own = self.for_blocks()
+            untimed = replace(own.network, pooling="time", depth=max(own.network.depth, 1))
+            return replace(own, network=untimed) if own.network.timed and TRITON not in features.sets else own
         lacking = [name for name in self.features.sets if name not in features.sets]
         if fresh and lacking and not features.needs_tvm and self.name != "default":
             log.warning(f"The recipe {self.name!r} is meant for the feature set {lacking[0]!r}, which the data lack.")
@@ -89,7 +102,9 @@ class Recipe(Config, frozen=True, kw_only=True):
         """Each of these replaces the recipe's, unless it is None. The default's ensemble is of its own network only."""
         fields, shape = msgspec.structs.asdict(self.training), self.network
         if network is not None:
-            shape = replace(shape, members=1 if self.name == "default" else shape.members).with_module(network)
+            shape = replace(shape, members=1 if self.name in ("default", TRITON) else shape.members).with_module(
+                network
+            )
         for kind, part in (("loss", loss), ("optimizer", optimizer)):
             if part is not None:
                 fields[kind] = part if isinstance(part, str) else plugins.label_of(kind, part)

@@ -2,17 +2,20 @@
 
 from costmodel.datasets.logs.paths import is_work_folder
 from costmodel.datasets.sources import Sources
+from costmodel.datasets.timings import FEATURES
 from costmodel.errors import log
 from costmodel.features.analytic.columns import FIRST
 from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.model.model import Model, load_model
-from costmodel.model.shipped import UNFITTED, shipped_for, unfitted
+from costmodel.model.shipped import TRITON, UNFITTED, shipped_for, unfitted
 
 
 def model_for(source: PathLike | Model, stored: Features | None) -> Model:
     """A model, loaded. Where the `stored` features are of format version 1, a shipped one has a stand-in."""
     model = load_model(source)
+    if source == UNFITTED and stored and stored.of_blocks:
+        return Model(*unfitted(FEATURES))
     if stored is None or stored.columns != FIRST or stored.holds(model.features):
         return model
     if source == UNFITTED:
@@ -31,6 +34,8 @@ def models_for(source: PathLike | Model | None, sources: Sources) -> dict[str, M
     stored = sources.features
     if source is None and (any(map(is_work_folder, sources.paths)) or (stored and stored.needs_tvm)):
         source = "x86-metaschedule"
+    if source is None and sources.of_blocks:
+        source = TRITON
     if source is None:
         return {kind: load_model(shipped_for(kind)) for kind in ("cpu", "gpu")}
     return dict.fromkeys(("cpu", "gpu"), model_for(source, stored))

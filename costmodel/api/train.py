@@ -112,5 +112,6 @@ def train(
     load_plugins(reading.pop("plugins", None))
     recipe, sources = load_recipe(config), Sources(logs, read_work_folder, **reading)
     start = None if init is None else model_for(init, sources.features)
+    recipe = recipe.for_blocks() if sources.of_blocks else recipe
     data = sources.dataset(start.features if start else sources.offered(recipe.read))
     return fit(data, config=recipe, seed=seed, init=start, output=output, checkpoint_seconds=checkpoint_seconds)

@@ -10,6 +10,7 @@ from costmodel.cli.common.output import emit, say, table
 from costmodel.datasets.labels import labeller
 
 _COLUMNS = ("records", "pairwise", "top1", "top5", "kendall_tau", "recall@5")
+_OF_TABLES = ("records", "pairwise", "close", "top1", "top5", "picked5")
 
 
 @options.reads_logs
@@ -28,8 +29,9 @@ def command(
 
 
 def show(result: dict[str, Any], label: Callable[[str], str]) -> None:
-    rows = [[label(row["workload_key"]), *(row[name] for name in _COLUMNS)] for row in result["by_task"]]
-    table(["task", *_COLUMNS], [*rows, [f"mean of {result['tasks']} tasks", *(result[name] for name in _COLUMNS)]])
+    columns = _OF_TABLES if "close" in result else _COLUMNS
+    rows = [[label(row["workload_key"]), *(row[name] for name in columns)] for row in result["by_task"]]
+    table(["task", *columns], [*rows, [f"mean of {result['tasks']} tasks", *(result[name] for name in columns)]])
     for name, own in result.get("networks", {}).items():
         say(f"{name}, over {own['tasks']} tasks: top-1 {own['top1']:.3f}, top-5 {own['top5']:.3f}")
     for name, title in (("tenset", "TenSet's score, the networks' mean"), ("tlp", "TLP's score, pooled")):

@@ -1,8 +1,8 @@
 """Featurised records, with their stores' rows packed end to end."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -68,6 +68,10 @@ class Dataset:
     hardware: Hardware | None = None
     task_files: Sequence[PathLike] = ()
     networks: Networks | None = None
+    kernels: Mapping[str, str] = field(default_factory=dict)
+    """The structure of each block program, by the name that opens its tasks' keys."""
+    reasons: Mapping[tuple[str, int], str] = field(default_factory=dict)
+    """Why a block program's configuration cannot run, by its file and line."""
 
     @classmethod
     def of(
@@ -117,7 +121,9 @@ class Dataset:
         machines = [part.hardware for part in parts if len(part)]
         hardware = machines[0] if machines and all(each == machines[0] for each in machines) else None
         rows = Chained([part.rows for part in parts])
-        return cls(parts[0].features, rows, records, list(files), [task for _, task in tasks.values()], hardware)
+        joined = cls(parts[0].features, rows, records, list(files), [task for _, task in tasks.values()], hardware)
+        kernels = {name: structure for part in parts for name, structure in part.kernels.items()}
+        return replace(joined, kernels=kernels, reasons={at: why for p in parts for at, why in p.reasons.items()})
 
     def __len__(self) -> int:
         return len(self.records)

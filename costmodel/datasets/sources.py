@@ -15,11 +15,13 @@ from costmodel.datasets.logs.lowering import Piece, Run
 from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder, paths_among
 from costmodel.datasets.logs.pieces import lower_logs, read_pieces
 from costmodel.datasets.logs.problems import reported
+from costmodel.datasets.timings import FEATURES, tables_among
 from costmodel.errors import CostModelError, log
 from costmodel.features.sets import Features
 from costmodel.files import PathLike, Paths, listed
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import Record
+from costmodel.formats.timings import is_named_like_a_table
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import load_hardware
 from costmodel.hardware.origin import Origin
@@ -45,6 +47,8 @@ class Reading(TypedDict, total=False):
     plugins: Paths
     lists: Paths
     hardware: PathLike | Hardware | None
+    kernel: Any
+    """The block program, or its name, that tables of Triton's timings are of."""
     same_machine: bool
     strict: bool
 
@@ -58,6 +62,10 @@ def featurized(
 ) -> Iterator[Featurized]:
     """Each log's chunks in order, featurised here or on the cluster at `ray`; or else MetaSchedule's work folders,
     which have TVM's features."""
+    for path in filter(is_named_like_a_table, paths):
+        raise CostModelError(
+            f"{path}: this is a table of timings, and no log. Give it to train, rank or eval directly."
+        )
     folders, needs = [Path(path).parent for path in paths if is_work_folder(path)], featurizer.needs
     if 0 < len(folders) < len(paths):
         other = next(path for path in paths if not is_work_folder(path))
@@ -99,12 +107,18 @@ class Sources:
         self.hardware = None if hardware is None else load_hardware(hardware)
         self.definitions = Definitions(listed(reading.get("tasks")), listed(reading.get("workloads")))
         self._read_work_folder = partial(read_work_folder, strict=self.strict)
+        self.tables = tables_among(self.paths, self.hardware, reading.get("kernel"))
+
+    @property
+    def of_blocks(self) -> bool:
+        """Whether these are timings of block programs."""
+        return bool(self.tables or (self.loaded is not None and self.loaded.features.of_blocks))
 
     @property
     def features(self) -> Features | None:
         """The features of the first data set among the sources, if there is one."""
         stored = (DatasetFolder(Path(path).parent).description().features for path in filter(is_dataset, self.paths))
-        return next(stored, None) if self.loaded is None else self.loaded.features
+        return next(stored, FEATURES if self.tables else None) if self.loaded is None else self.loaded.features
 
     def offered(self, features: Features) -> Features:
         """These features, less the columns that a data set of an earlier release lacks."""
@@ -114,10 +128,14 @@ class Sources:
 
     def stream(self, features: Features) -> Iterator[Dataset]:
         """Data sets of bounded size, in input order."""
-        featurizer, logs = Featurizer(features, self.definitions), [path for path in self.paths if not is_dataset(path)]
         if self.loaded is not None:
             yield self.loaded.narrowed(features)
             return
+        if self.tables:
+            yield from (table.dataset(features, self.same_machine) for table in self.tables)
+            return
+        features.check_describes(block_programs=False)
+        featurizer, logs = Featurizer(features, self.definitions), [path for path in self.paths if not is_dataset(path)]
         if self.records:
             yield from (chunk.data for chunk in reported(self._of_records(featurizer), self.strict))
             return

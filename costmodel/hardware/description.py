@@ -16,6 +16,8 @@ _PARAMETERS = (
     "l2_bytes", "memory_gb_per_s",
 )  # fmt: skip
 GPU_PARAMETERS = ("threads_per_core", "blocks_per_core", "registers_per_core")
+BLOCK_PARAMETERS = ("tensor_flops_per_cycle", "shared_bytes_per_block")
+_NOT_NUMBERS = ("name", "kind", "target", "backend", "async_copies")
 _CAPACITIES = ("ub_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes")
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Capacity = Annotated[int, msgspec.Meta(ge=0)]
@@ -64,10 +66,17 @@ class Hardware(config.Config, frozen=True, kw_only=True):
     """What kernels for it are compiled for, such as `metal` or `cuda -arch=sm_90`. See `compiled_for`."""
     backend: Literal["llvm", "c"] | msgspec.UnsetType = msgspec.UNSET
     """CPU only: what builds its kernels, LLVM through TVM or our C. See `backend_of`."""
+    tensor_flops_per_cycle: Rate | msgspec.UnsetType = msgspec.UNSET
+    """Peak dense float16 operations of a GPU core's tensor cores. This and the next two serve block programs, and
+    are by default those of the target's generation: see `gpus.completed`."""
+    shared_bytes_per_block: Count | msgspec.UnsetType = msgspec.UNSET
+    """The most shared memory that one block can ask for."""
+    async_copies: bool | msgspec.UnsetType = msgspec.UNSET
+    """Whether it copies from global to shared memory without passing through registers."""
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
-            if name not in ("name", "kind", "target", "backend"):
+            if name not in _NOT_NUMBERS and getattr(self, name) is not msgspec.UNSET:
                 check_number(name, getattr(self, name))
         if self.target:
             check_kind(self, Target.parse(self.target))
@@ -75,7 +84,8 @@ class Hardware(config.Config, frozen=True, kw_only=True):
     def parameters(self) -> dict[str, float]:
         """The numbers that the `analytic` features read. Pass such a dict as `hardware` to differentiate by them."""
         own = GPU_PARAMETERS if self.kind == "gpu" else ("l3_bytes",)
-        return {name: float(getattr(self, name)) for name in (*_PARAMETERS, *own)}
+        given = [name for name in BLOCK_PARAMETERS if getattr(self, name)]
+        return {name: float(getattr(self, name)) for name in (*_PARAMETERS, *own, *given)}
 
 
 def check_number(name: str, value: Any) -> None:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from costmodel.errors import CostModelError
 from costmodel.features.analytic.columns import KINDS, PER, SLOTS, TIMES, WORK
+from costmodel.features.blocks import columns as blocks
 
 CAUSES = ("compute", "l1", "l2", "l3", "memory", "overhead")
 """On a GPU, `l1` is shared memory and there is no `l3`."""
@@ -63,6 +64,31 @@ CYCLES = {
 }
 """Each constant's textbook value, before any fitting, and the cause that it counts towards."""
 
+BLOCK_CYCLES = {
+    "triton.tensor_core": (1.0, "compute"),
+    "triton.arithmetic": (1.0, "compute"),
+    "triton.math_call": (2.0, "compute"),
+    "triton.dependency": (1.0, "compute"),
+    "triton.shared_load": (0.5, "l1"),
+    "triton.shared_store": (0.5, "l1"),
+    "triton.spill": (2.0, "l1"),
+    "triton.accumulator_spill": (32.0, "l1"),
+    "triton.wide_access": (4.0, "l2"),
+    "triton.narrow_access": (2.0, "l2"),
+    "triton.l2_read": (0.25, "l2"),
+    "triton.l2_write": (1.0, "l2"),
+    "triton.memory": (1.0, "memory"),
+    "triton.memory_latency": (500.0, "memory"),
+    "triton.pipeline_latency": (250.0, "memory"),
+    "triton.barrier": (30.0, "overhead"),
+    "triton.loop": (4.0, "overhead"),
+    "triton.wave": (600.0, "overhead"),
+    "triton.program": (50.0, "overhead"),
+    "triton.launch": (2000.0, "overhead"),
+}
+"""The same for block programs."""
+assert list(BLOCK_CYCLES) == [f"triton.{name}" for name in blocks.KINDS]
+
 _WORK = {kind: [f"{kind}.{name}" for name in names] for kind, names in KINDS.items()}
 _FIRST_WORK = [f"{kind}.{name}" for kind, names in WORK.items() for name in names]
 assert list(CYCLES) == _WORK["cpu"] + _WORK["gpu"]
@@ -81,11 +107,17 @@ def _counts(columns: Array) -> Array:
 
 def work_names(columns: list[str], gpu: bool) -> list[str]:
     """The kinds of work, in the order in which the model of these columns gives their seconds."""
+    if f"triton.{blocks.TIMES[0]}" in columns:
+        return list(BLOCK_CYCLES)
     return _WORK["gpu" if gpu else "cpu"] if f"analytic.{TIMES[0]}" in columns else _FIRST_WORK
 
 
+def cause_of(work: str) -> str:
+    return (CYCLES | BLOCK_CYCLES)[work][1]
+
+
 def _textbook(names: list[str], size: int) -> np.ndarray:
-    return np.array([CYCLES[name][0] for name in names] + [0] * (size - len(names)), np.float32)
+    return np.array([(CYCLES | BLOCK_CYCLES)[name][0] for name in names] + [0] * (size - len(names)), np.float32)
 
 
 class AnalyticModel(nnx.Module):
@@ -98,7 +130,7 @@ class AnalyticModel(nnx.Module):
     @property
     def machine_columns(self) -> tuple[int, int]:
         """Where the columns start and stop that the network must not see."""
-        return self.first, self.first + len(TIMES)
+        return self.first, self.first + self.size + 2  # the kinds of work, then the two bounds
 
     def at_one_cycle(self, row: Float[Array, " column"]) -> Float[Array, " kind"]:
         """One store's seconds for each kind of work, were each unit to take a cycle."""
@@ -112,9 +144,20 @@ class AnalyticModel(nnx.Module):
 
     def bounded(self, log_time: Float[Array, ""], rows: Float[Array, "S column"]) -> Float[Array, ""]:
         """A smooth maximum of a time and the compute and memory bounds, as logarithms. It never falls under either."""
-        bounds = _counts(rows[0, self.first + self.size : self.first + len(TIMES)]) * 1e-9
+        bounds = _counts(rows[0, self.first + self.size : self.machine_columns[1]]) * 1e-9
         least = jnp.log(jnp.maximum(bounds[0], bounds[1]) + 1e-12) + 1e-4
         return jnp.logaddexp(jnp.logaddexp(8 * log_time, 8 * least) / 8, log_time + math.log(_BELOW))
+
+
+class BlockAnalyticModel(AnalyticModel):
+    """The same for the `triton` set."""
+
+    def __init__(self, columns: list[str]) -> None:
+        self.first = columns.index(f"triton.{blocks.TIMES[0]}")
+        self.size, self.adjustment = len(BLOCK_CYCLES), nnx.Param(jnp.zeros(len(BLOCK_CYCLES)))
+
+    def seconds(self, row: Float[Array, " column"]) -> Float[Array, " kind"]:
+        return self.at_one_cycle(row) * jnp.exp(_PACE * self.adjustment[...]) * _textbook(list(BLOCK_CYCLES), self.size)
 
 
 class FirstAnalyticModel(nnx.Module):
@@ -145,4 +188,6 @@ class FirstAnalyticModel(nnx.Module):
 
 
 def analytic_model(columns: list[str]) -> AnalyticModel | FirstAnalyticModel:
+    if f"triton.{blocks.TIMES[0]}" in columns:
+        return BlockAnalyticModel(columns)
     return AnalyticModel(columns) if f"analytic.{TIMES[0]}" in columns else FirstAnalyticModel(columns)

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from costmodel.errors import CostModelError
 from costmodel.features import extract
+from costmodel.features.blocks.tiles import block_machine
 from costmodel.features.core import batching
 from costmodel.features.core.batching import HardwareLike, Sketches
 from costmodel.features.core.blocks import in_blocks
@@ -21,12 +22,16 @@ from costmodel.features.extract import OfSketch, by_sketch
 from costmodel.features.sets import Features, Machine
 from costmodel.files import PathLike, Paths
 from costmodel.hardware.description import Hardware
+from costmodel.lowering.tabulation.blocks import structure
 from costmodel.lowering.tabulation.tabulate import FamilyTables, Given, ScheduleTables, SketchTables, tables_of
-from costmodel.model.design import Design, Weights
+from costmodel.model import blocks
+from costmodel.model.design import Architecture, Design, Weights
 from costmodel.model.file import ModelFile, read_model, write_model
 from costmodel.model.provenance import Provenance
+from costmodel.model.shipped import TRITON, unfitted
 from costmodel.model.state import filled, flat
 from costmodel.plugins import load_plugins, name_in
+from costmodel.schedule.blocks.program import BlockProgram
 from costmodel.schedule.family import Placed, families_of
 from costmodel.schedule.sketch import Schedule, Sketch
 
@@ -145,25 +150,33 @@ class Model:
         return self.design.features
 
     def score(
-        self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
+        self, sketch: Sketches | BlockProgram, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
     ) -> Float[Array, "..."]:
         """Scores for real-valued knobs `[..., knob]`; higher is faster. Composes with JAX's transformations.
 
         For a list of sketches, of any tasks on one machine, `knobs` is `[sketch, ..., knob]`, padded to the most knobs.
         GPU limits are not applied: see `margins`.
         """
+        if isinstance(sketch, BlockProgram):
+            return blocks.member_scores(*self._for_blocks(sketch, hardware), knobs).mean(-1)
         kernel = partial(differentiable, self.design, self.weights, self.machine(sketch, hardware))
         return batching.over_knobs(kernel, sketch, knobs)
 
     def uncertainty(
-        self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
+        self, sketch: Sketches | BlockProgram, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
     ) -> Float[Array, "..."]:
         """The standard deviation of the score over an ensemble's members; 0 for a single network."""
+        if isinstance(sketch, BlockProgram):
+            return blocks.member_scores(*self._for_blocks(sketch, hardware), knobs).std(-1)
         kernel = partial(_spread, self.design, self.weights, self.machine(sketch, hardware))
         return batching.over_knobs(kernel, sketch, knobs)
 
-    def predict(self, sketch: Sketch, knobs: np.ndarray | Sequence[Any], hardware: HardwareLike = None) -> np.ndarray:
+    def predict(
+        self, sketch: Sketch | BlockProgram, knobs: np.ndarray | Sequence[Any], hardware: HardwareLike = None
+    ) -> np.ndarray:
         """NumPy scores for any number of candidates `[candidate, knob]`, in bounded memory; -inf where invalid."""
+        if isinstance(sketch, BlockProgram):
+            return self.checked(blocks.predicted(*self._for_blocks(sketch, hardware), np.asarray(knobs)))
         machine, knobs = self.machine(sketch, hardware), np.asarray(knobs)
         tiles = [n for n, knob in enumerate(sketch.knobs) if knob.kind == "tile"]
         if knobs.shape[1:] != (len(sketch.knobs),) or not (knobs.min(0, initial=1)[tiles] >= 1).all():
@@ -236,6 +249,28 @@ class Model:
     def machine(self, sketch: Sketches, hardware: HardwareLike = None) -> Machine:
         self.provenance.check("gpu" if batching.first(sketch).target.gpu else "cpu")
         return extract.machine_for(self.features, sketch, hardware, self.hardware)
+
+    def for_kernel(self, name: str, kind: str) -> "Model":
+        """The model for a block program of this structure: this one, or its analytic part if it has seen none such."""
+        if not self.features.of_blocks and not self.info and self.design.network.timed:
+            return Model(*unfitted(Features(sets=(TRITON,))))
+        self.features.check_describes(block_programs=True)
+        if self.provenance.knows_kernel(name, kind) or not self.design.network.timed:
+            return self
+        return self._analytic_part
+
+    @cached_property
+    def _analytic_part(self) -> "Model":
+        design = self.design._replace(
+            network=Architecture(pooling="analytic", depth=0, members=len(self.weights["mean"]))
+        )
+        return Model(design, {name: self.weights[name] for name in design.shapes()}, self.hardware)
+
+    def _for_blocks(
+        self, sketch: BlockProgram, hardware: HardwareLike
+    ) -> tuple[Design, Weights, Machine, BlockProgram]:
+        model = self.for_kernel(sketch.name, structure(sketch))
+        return model.design, model.weights, block_machine(hardware, self.hardware), sketch
 
     def save(self, path: PathLike) -> None:
         write_model(ModelFile(self.design, self.weights, self.hardware, self.info), path)

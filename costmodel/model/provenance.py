@@ -36,6 +36,17 @@ class Provenance:
         factor = factor if isinstance(factor, float) and factor >= 1 else math.nan
         return {"predicted_ms": ms, "low_ms": ms / factor, "high_ms": ms * factor}
 
+    def knows_kernel(self, name: str, structure: str) -> bool:
+        """Whether it has seen timings of a block program of this structure, or names none. If not, say so, once."""
+        known = structure in (self.listed("kernels") or [structure])
+        if not known and structure not in self._checked:
+            self._checked.add(structure)
+            log.warning(
+                f"This model has seen no timings of a kernel like {name}, so it ranks by its analytic part alone, if it "
+                "has one. To do better, record some timings and give them to `costmodel train --init`."
+            )
+        return known
+
     def check(self, kind: str) -> None:
         """Warn, once, if the model has never seen a CPU's schedules and is given some, or a GPU's."""
         if kind not in self._checked:

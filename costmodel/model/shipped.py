@@ -7,6 +7,8 @@ from costmodel.features.sets import Features
 from costmodel.model.design import Architecture, Design, Weights
 
 UNFITTED = "analytic-unfitted"
+TRITON = "triton"
+"""The name of the model, the recipe and the feature set for block programs."""
 _FOLDER = Path(__file__).parent.parent / "assets" / "models"
 
 

@@ -44,6 +44,9 @@ Sets = Annotated[
 Buffers = Annotated[int | None, typer.Option(min=1, max=64, help="Buffer slots of the ansor set; by default 5.")]
 CacheLine = Annotated[int | None, typer.Option(min=1, help="Cache-line bytes of the ansor set; by default the log's.")]
 Ray = Annotated[str | None, typer.Option("--ray", metavar="HOST:PORT|auto", help="Work on this Ray cluster.")]
+Kernel = Annotated[
+    str | None, typer.Option("--kernel", metavar="NAME", help="The Triton kernel that tables time, such as matmul.")
+]
 SameMachine = Annotated[bool, typer.Option("--same-machine", help="Pool one task's records across folders.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Stop at the first bad line instead of skipping it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for programs instead of tables.")]
@@ -72,12 +75,14 @@ def operator(name: str, pairs: list[str] | None) -> Any:
 def model_and_logs(first: str | None, logs: list[Path] | None) -> tuple[str | None, list[Path] | None]:
     """MODEL may be left out: the first argument is among the logs if it is a folder, or is named like a log."""
     from costmodel.datasets.logs.paths import is_named_like_a_log
+    from costmodel.formats.timings import is_named_like_a_table
     from costmodel.model.file import is_model_file
     from costmodel.model.shipped import UNFITTED, shipped_files
 
     if first is None or (first in (*shipped_files(), UNFITTED)) or is_model_file(path := Path(first)):
         return first, logs
-    return (None, [path, *(logs or ())]) if path.is_dir() or is_named_like_a_log(path) else (first, logs)
+    named = is_named_like_a_log(path) or is_named_like_a_table(path)
+    return (None, [path, *(logs or ())]) if path.is_dir() or named else (first, logs)
 
 
 def _reading(
@@ -86,6 +91,7 @@ def _reading(
     plugins: Plugins = None,
     lists: Lists = None,
     hardware: Machine = None,
+    kernel: Kernel = None,
     same_machine: SameMachine = False,
     strict: Strict = False,
 ) -> None: ...

@@ -8,6 +8,8 @@ from typing import Any
 from costmodel import files
 from costmodel.errors import CostModelError
 from costmodel.files import PathLike, Paths, listed
+from costmodel.formats import dejavu
+from costmodel.formats.timings import is_named_like_a_table
 from costmodel.formats.work_folder import RECORDS, WORKLOADS, file_of, plain_name
 
 _LOG_SUFFIXES = (".json", ".log", ".jsonl")
@@ -27,9 +29,10 @@ def find_logs(logs: Paths, lists: Paths = None) -> list[str]:
             raise CostModelError(f"{path}: no such file or folder. Check the path.")
         path = path / files.DATASET if (path / files.DATASET).is_file() else path
         inside = sorted(each for each in path.rglob("*") if _is_log(each, path)) if path.is_dir() else [path]
+        inside = _tables_in(path, inside) if path.is_dir() else inside
         if not inside:
             raise CostModelError(
-                f"{path}: holds no .json or .log files, plain or compressed. Give a folder of Ansor logs."
+                f"{path}: holds no .json or .log files, plain or compressed. Give a folder of Ansor logs, or of tables."
             )
         for each in inside:
             each = file_of(each.parent, RECORDS) if plain_name(each) in (WORKLOADS, RECORDS) else each
@@ -37,6 +40,15 @@ def find_logs(logs: Paths, lists: Paths = None) -> list[str]:
     if not found:
         raise CostModelError("No logs were given. Name log files or folders, or a file that lists them with --list.")
     return list(found.values())
+
+
+def _tables_in(folder: Path, logs: list[Path]) -> list[Path]:
+    """A folder with no logs gives its tables, and one of triton-dejavu's only the files that hold every timing."""
+    timed = [each for each in logs if plain_name(each) == dejavu.NAME and dejavu.is_dejavu(each)]
+    if logs and not timed:
+        return logs
+    inside = (each for each in folder.rglob("*") if not _is_hidden(each, folder) and each.is_file())
+    return sorted([*timed, *filter(is_named_like_a_table, inside)])
 
 
 def paths_among(*items: Any) -> list[PathLike]:
@@ -56,8 +68,12 @@ def is_named_like_a_log(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").removesuffix(".xz").endswith(_LOG_SUFFIXES)
 
 
+def _is_hidden(path: Path, root: Path) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
+
+
 def _is_log(path: Path, root: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
+    hidden = _is_hidden(path, root)
     diary = path.parent.name == "logs" and file_of(path.parent.parent, WORKLOADS).exists()  # MetaSchedule's messages
     return is_named_like_a_log(path) and not hidden and not diary and not is_dataset(path) and path.is_file()
 
