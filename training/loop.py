@@ -217,12 +217,14 @@ class _Run:
 def _statistics(data: Dataset, groups: list[np.ndarray]) -> dict[str, Any]:
     """Each column's mean and scale, from at most 20,000 evenly spaced records.
 
-    A column that hardly varies is not blown up.
+    A column that hardly varies is not blown up. For block programs one that never varies is left out, so that the flag
+    of an unseen kind of GPU meets no untrained weights.
     """
     which = np.concatenate(groups)
     rows, mask = data.padded(which[:: max(len(which) // 10_000, 1)])
     real = rows[mask].astype(np.float64)
     scale = 1 / np.maximum(real.std(0), _LEAST_SPREAD)
+    scale *= np.ptp(real, axis=0) > 0 if data.features.of_blocks else 1
     return {"mean": real.mean(0).astype(np.float32), "scale": scale.astype(np.float32)}
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from costmodel.features.blocks.compiled import Compiled, loaded
-from costmodel.features.blocks.tiles import FLAGS, Tiles, over_accesses, over_stores
+from costmodel.features.blocks.tiles import Tiles, over_accesses, over_stores
 from costmodel.features.blocks.work import Placed, bounds, sectors, work
 from costmodel.features.core.nests import LARGEST, Machine
 
@@ -19,6 +19,8 @@ KINDS = (
 TIMES = (*(f"time.{name}" for name in KINDS), "least.compute", "least.memory")
 """In nanoseconds. Only these depend on the GPU's resources, and none of them grows with a resource."""
 
+_FAMILIES = ("warp_groups", "volta", "rocm")
+"""Instruction sets other than Ampere's, which thus stands in for one that a model has not seen."""
 _PROGRAM = (
     "warps", "stages", "steps", "programs", "rows", "columns", "group", "shared_bytes", "accumulators", "staging",
     "pointers", "registers", "program_registers", "typical.resident", "typical.warps", "typical.waves",
@@ -29,7 +31,7 @@ _OF_LOAD = (
     "aligned", "rows_aligned", "alignment", "vector", "per_thread", "run_bytes", "buffers", "tensor_bytes",
     "typical_fetches",
 )  # fmt: skip
-NAMES = (*FLAGS, *_PROGRAM, *(f"load{slot}.{name}" for slot in range(2) for name in _OF_LOAD), *TIMES)
+NAMES = (*_FAMILIES, *_PROGRAM, *(f"load{slot}.{name}" for slot in range(2) for name in _OF_LOAD), *TIMES)
 
 _TYPICAL = {
     "cores": 108.0, "l1_bytes": 164.0 * 1024, "l2_bytes": 32.0 * 2**20, "threads_per_core": 2048.0,
@@ -59,7 +61,7 @@ def _described(tiles: Tiles, compiled: Compiled, machine: Machine) -> dict[str, 
     points, runs = store.m * store.n * store.k, jnp.where(store.in_loop > 0, launch.steps, 1.0)
     limit = jnp.minimum(2 * file["vector_bytes"], file["registers_per_core"] / compiled.threads)
     staged = jnp.maximum(over_stores(compiled.pipelined), machine["rocm"] * launch.loops)
-    columns = {name: _SET * machine[name] for name in FLAGS} | {
+    columns = {name: _SET * machine[name] for name in _FAMILIES} | {
         "warps": launch.warps,
         "stages": jnp.minimum(staged, 1) * jnp.maximum(launch.stages - 1, 0),
         "steps": launch.steps,

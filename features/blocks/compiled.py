@@ -59,7 +59,7 @@ class Compiled(NamedTuple):
         vector = jnp.maximum(access.aligned * widest, 1)
 
         staged = flag(access.operand > 0)
-        can = flag((rocm | (machine["async_copies"] > 0)) & (launch.stages > 1.5))
+        can = launch.loops * flag((rocm | (machine["async_copies"] > 0)) & (launch.stages > 1.5))
         pipelined = can * staged * access.in_loop * flag(vector * width >= _LEAST_COPY_BYTES)
         grouped = store.dot * machine["warp_groups"] * flag((store.m >= _GROUP_ROWS) & (launch.warps >= _GROUP_WARPS))
         buffers = staged + pipelined * jnp.maximum(launch.stages - 2 + grouped, 0)

@@ -16,8 +16,6 @@ from costmodel.hardware.machines import compiled_for, load_hardware, target_of
 from costmodel.lowering.tabulation.blocks import Access, BlockTables, Launch, Store
 
 DEFAULT_GPU = "a100-80gb"
-FLAGS = ("async_copies", "warp_groups", "volta", "rocm")
-"""What is known of a GPU's instruction set."""
 
 
 class Tiles(NamedTuple):

@@ -10,7 +10,7 @@ from costmodel.graph.ir.dtypes import bytes_of
 from costmodel.graph.ir.expr import Binary, Call, Cast, Expr, Load, Select, Var, walk
 from costmodel.graph.tensor import Operation, Tensor
 from costmodel.lowering.tabulation.program import Program, assemble
-from costmodel.schedule.arith.scalar import Value, ceildiv, divides, equal, maximum, minimum, product
+from costmodel.schedule.arith.scalar import Value, ceildiv, divides, equal, less, maximum, minimum, product
 from costmodel.schedule.arith.tape import Tape
 from costmodel.schedule.blocks.program import WHOLE, BlockProgram
 
@@ -32,7 +32,7 @@ class Launch(NamedTuple):
     given_warps: Any  # which may be 0
     stages: Any
     steps: Any  # of its loop; 1 if it has none
-    loops: Any
+    loops: Any  # whether it has one: Triton compiles a size of 1 as a constant
     powers_of_two: Any  # whether every block size is one
     warps_power_of_two: Any
     compulsory_bytes: Any
@@ -177,7 +177,7 @@ class _Lowering:
             given_warps=self.given["num_warps"],
             stages=self.given["num_stages"],
             steps=product([self.tiles[axis] for axis in sketch.loops]),
-            loops=len(sketch.loops),
+            loops=sum((less(1, self.extent[axis]) for axis in sketch.loops), start=0),
             powers_of_two=product([_is_power_of_two(size) for size in sizes]),
             warps_power_of_two=_is_power_of_two(self.given["num_warps"]),
             compulsory_bytes=sum((self._bytes(tensor) for tensor in (*graph.inputs, *graph.outputs)), start=0),
