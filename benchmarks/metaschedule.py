@@ -1,7 +1,6 @@
 """The peer: TVM's MetaSchedule on six workloads, each written in TVM's own `te` beside our operator.
 
-Import this before TVM. It holds the workloads, a builder that starts in time, the tuner, and the one way in which
-both sides' kernels are retimed.
+Import this before TVM. It holds the workloads, the tuner, and the one way in which both sides' kernels are retimed.
 """
 
 import functools
@@ -32,11 +31,20 @@ WORKLOADS: dict[str, tuple[str, dict[str, int]]] = {
     "prime_matmul": ("matmul", {"n": 251, "m": 257, "k": 509}),
     "softmax": ("softmax", {"n": 1024, "m": 1024}),
 }
+OTHER_SHAPES: dict[str, tuple[str, dict[str, int]]] = {
+    "matmul_2": ("matmul", {"n": 320, "m": 768, "k": 288}),
+    "conv2d_2": ("conv2d", {"n": 1, "h": 28, "w": 28, "ci": 96, "co": 128, "kernel": 3, "padding": 1}),
+    "depthwise_2": ("depthwise_conv2d", {"n": 1, "h": 28, "w": 28, "c": 240, "kernel": 5, "padding": 2}),
+    "batch_matmul_2": ("batch_matmul", {"batch": 8, "n": 192, "m": 96, "k": 80}),
+    "prime_matmul_2": ("matmul", {"n": 197, "m": 383, "k": 311}),
+    "softmax_2": ("softmax", {"n": 768, "m": 1536}),
+}
+"""Kept for judging: no setting of the search, the tuner or the back end is chosen on them."""
 
 
 def graph(name: str) -> Graph:
     """Our side of a workload."""
-    operator, arguments = WORKLOADS[name]
+    operator, arguments = (WORKLOADS | OTHER_SHAPES)[name]
     return workload(operator, **arguments)
 
 
@@ -45,7 +53,7 @@ def module(name: str, packed: bool = True) -> Any:
     import tvm
     from tvm import te
 
-    operator, arguments = WORKLOADS[name]
+    operator, arguments = (WORKLOADS | OTHER_SHAPES)[name]
 
     def free(weight: Any) -> dict[str, Any] | None:
         return {"layout_free_placeholders": [weight]} if packed else None
@@ -106,19 +114,6 @@ def target() -> Any:
     return tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": CORES})
 
 
-def builder() -> Any:
-    """TVM's local builder, but for an import of tensor intrinsics that can outlast its time-out."""
-    from tvm.s_tir import meta_schedule
-
-    def build(mod: Any, target: Any, _params: Any = None) -> Any:  # a closure, so that it travels to workers by value
-        from tvm.driver import build
-        from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
-
-        return build(RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod), target=target)
-
-    return meta_schedule.builder.LocalBuilder(max_workers=CORES, f_build=build)
-
-
 class Tuned(NamedTuple):
     """The best schedule's module as JSON, its time as the tuner measured it, and the tuner's wall time."""
 
@@ -137,7 +132,18 @@ def prepare() -> None:
     logging.getLogger("tvm.s_tir.meta_schedule").setLevel(logging.ERROR)
 
 
-def tune(name: str, trials: int = 192, packed: bool = True, seed: int = 0, **settings: Any) -> Tuned:
+@functools.cache
+def tools() -> dict[str, Any]:
+    """TVM's own runner, and a builder whose processes skip an import that can outlast the default's time-out."""
+    from tvm.s_tir import meta_schedule
+
+    from costmodel.tvm import Builder
+
+    prepare()
+    return {"builder": Builder(CORES), "runner": meta_schedule.runner.LocalRunner(), "num_tuning_cores": CORES}
+
+
+def tune(name: str, trials: int, seed: int, **settings: Any) -> Tuned:
     """MetaSchedule with its defaults. `settings`, such as `cost_model`, go to `tune_tir`.
 
     Its time leaves out starting Python and defining TVM's tensor intrinsics, which can take a minute.
@@ -147,11 +153,10 @@ def tune(name: str, trials: int = 192, packed: bool = True, seed: int = 0, **set
 
     from costmodel.tvm import without_tensor_intrinsics
 
-    prepare()
-    mod, start = module(name, packed), time.perf_counter()
+    settings, mod, start = tools() | settings, module(name), time.perf_counter()
+    np.random.seed(seed)  # the default model's first predictions come from NumPy's global generator
     with tempfile.TemporaryDirectory() as folder, without_tensor_intrinsics():
-        settings = {"builder": builder(), "num_tuning_cores": CORES, "seed": seed + 1} | settings
-        database = meta_schedule.tune_tir(mod, target(), folder, trials, **settings)
+        database = meta_schedule.tune_tir(mod, target(), folder, trials, seed=seed + 1, **settings)
         seconds, records = time.perf_counter() - start, database.get_all_tuning_records()
         best = min(statistics.mean(map(float, record.run_secs)) for record in records)
         schedule = meta_schedule.tir_integration.compile_tir(database, mod, target())

@@ -52,6 +52,7 @@ _PUBLIC = {
     "sketches": "search.sketching.space",
     "sample_schedules": "search.sketching.sampling",
     "sample_knobs": "search.sketching.knobs",
+    "round_knobs": "search.sketching.rounding",
     "FeatureSet": "features.own",
     "Dataset": "datasets.dataset",
     "load_dataset": "api.train",

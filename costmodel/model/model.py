@@ -25,12 +25,15 @@ from costmodel.lowering.tabulation.tabulate import FamilyTables, Given, Schedule
 from costmodel.model.design import Design, Weights
 from costmodel.model.file import ModelFile, read_model, write_model
 from costmodel.model.provenance import Provenance
+from costmodel.model.relaxation import relaxed
 from costmodel.model.state import filled, flat
 from costmodel.plugins import load_plugins, name_in
 from costmodel.schedule.family import Placed, families_of
+from costmodel.schedule.knobs import groups_of
 from costmodel.schedule.sketch import Schedule, Sketch
 
 _AT_ONCE = 1 << 16
+_PAST_A_LIMIT = 1.0
 
 
 class Scored(NamedTuple):
@@ -42,6 +45,11 @@ class Scored(NamedTuple):
     margins: Float[Array, "N 6"]
     rows: Float[Array, "N S column"]
     mask: Bool[Array, "N S"]
+
+    @property
+    def penalised(self) -> Float[Array, " N"]:
+        """The score, less a penalty past a limit that grows with the excess."""
+        return self.score - jnp.where(self.valid, 0.0, _PAST_A_LIMIT - jnp.minimum(self.margins, 0).sum(1))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -68,6 +76,13 @@ def differentiable(
 ) -> Float[Array, " N"]:
     """The scores alone, with a gradient that stays quick for a large batch."""
     return in_blocks(lambda arrays, some: evaluate(design, *arrays, some).score, (weights, machine, tables), knobs)
+
+
+@partial(jax.jit, static_argnums=0)
+def _penalised(
+    design: Design, weights: Weights, machine: Machine, tables: SketchTables, knobs: Float[Array, "knob N"]
+) -> Float[Array, " N"]:
+    return in_blocks(lambda arrays, some: evaluate(design, *arrays, some).penalised, (weights, machine, tables), knobs)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -154,6 +169,28 @@ class Model:
         """
         kernel = partial(differentiable, self.design, self.weights, self.machine(sketch, hardware))
         return batching.over_knobs(kernel, sketch, knobs)
+
+    def relaxed_score(
+        self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None
+    ) -> Float[Array, "..."]:
+        """A score for optimisers, which takes what `score` takes. `round_knobs` makes their result valid.
+
+        It equals `score` where the tiles divide and the limits hold. Between, it is a weighted mean of the valid
+        schedules around, so it is continuous and has no peak of its own. It falls past an extent or a GPU's limit.
+
+        >>> import costmodel
+        >>> sketch = costmodel.Sketch(costmodel.workload("matmul", n=64, m=64, k=64))
+        >>> outer, inner = sketch.split(sketch.loops("matmul")[0], None)
+        >>> low, between, high = load_model("x86").relaxed_score(sketch, [[4], [32**0.5], [8]])
+        >>> bool(abs(between - (low + high) / 2) < 1e-4)
+        True
+        """
+        machine, knobs = self.machine(sketch, hardware), batching.checked(sketch, knobs)
+        if isinstance(sketch, Sketch):
+            kernel = partial(_penalised, self.design, self.weights, machine)
+            return relaxed(partial(batching.over_knobs, kernel, sketch), groups_of(sketch), knobs)
+        own = zip(sketch, knobs)
+        return jnp.stack([self.relaxed_score(each, rows[..., : len(each.knobs)], hardware) for each, rows in own])
 
     def uncertainty(
         self, sketch: Sketches, knobs: ArrayLike | Sequence[Any], hardware: HardwareLike = None

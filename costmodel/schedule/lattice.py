@@ -16,6 +16,7 @@ from costmodel.errors import CostModelError
 
 _ROUND_SIZES = tuple(base << shift for base in (2, 3) for shift in range(10))
 _FAR = 1e4
+_SHORTEST = 2.0**-20
 _LONGEST = 1 << 40
 
 
@@ -39,7 +40,6 @@ class Lattice(NamedTuple):
     place: Any  # [S, O]
     ways: Any  # [S, O] logarithm of the number of ways to go on
     following: Any  # [S, O]
-    left: Any  # [S] log2 of the extent that remains
     start: Any  # [G]
     columns: Any  # [G, L]
     slot: Any  # [K] a knob's position in the flattened [L, G]
@@ -47,6 +47,15 @@ class Lattice(NamedTuple):
     @property
     def sizes(self) -> tuple[int, ...]:
         return (*self.value.shape, *self.columns.shape, len(self.slot))
+
+    @property
+    def options(self) -> Any:
+        """How many options each state has. They come first in its row, in rising order."""
+        return (self.place < _FAR).sum(1)
+
+    def narrowed(self) -> "Lattice":
+        """In 32 bits, for jitted code."""
+        return Lattice(*(array.astype(np.float32 if array.dtype.kind == "f" else np.int32) for array in self))
 
     def padded(self, sizes: Sequence[int]) -> "Lattice":
         """The lattice padded to these sizes for S, O, G, L and K. Extra knobs are always 1; G must leave one group
@@ -60,8 +69,7 @@ class Lattice(NamedTuple):
         tables = [grown(a, (states, options), fill) for a, fill in zip(self[:4], (1, _FAR, -_FAR, 0))]
         level, group = np.divmod(self.slot, len(self.start))
         slot = grown(level * groups + group, (knobs,), groups - 1).astype(np.int32)
-        rest = grown(self.left, (states,)), grown(self.start, (groups,)), grown(self.columns, (groups, levels))
-        return Lattice._make([*tables, *rest, slot])
+        return Lattice._make([*tables, grown(self.start, (groups,)), grown(self.columns, (groups, levels)), slot])
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Values `[count, K]`, each valid row as likely as any other."""
@@ -78,19 +86,31 @@ class Lattice(NamedTuple):
 
         Each level makes up for the rounding inside it, so tiles keep their sizes.
         """
-        wanted = xp.cumsum(xp.maximum(places, 0)[:, self.columns], axis=-1) - self.left[self.start][None, :, None]
+        wanted = xp.cumsum(xp.maximum(places, 0)[:, self.columns], axis=-1)
         state, values, found = xp.broadcast_to(self.start, (len(places), len(self.start))), [], []
         for level in range(self.columns.shape[1]):
-            option = xp.abs((wanted[..., level] + self.left[state])[..., None] - self.place[state]).argmin(-1)
+            option = xp.abs((wanted[..., level] - sum(found))[..., None] - self.place[state]).argmin(-1)
             values.append(self.value[state, option])
             found.append(self.place[state, option])
             state = self.following[state, option]
         return xp.concatenate(values, 1)[:, self.slot], xp.concatenate(found, 1)[:, self.slot]
 
 
-def lattice_of(groups: Sequence[Group], knobs: int) -> Lattice:
+def places_of(groups: Sequence[Group], knobs: Any, xp: Any = np) -> Any:
+    """The places `[count, K]` of real knobs. Between two unroll depths the rank follows their logarithm."""
+    places = xp.log2(xp.maximum(knobs, _SHORTEST))
+    unrolls = [group for group in groups if group.depths]
+    if not unrolls:
+        return places
+    depths, columns = np.float32(unrolls[0].depths), [group.columns[0] for group in unrolls]
+    ranks = xp.interp(places, np.log2(np.maximum(depths, 1)), np.arange(len(depths), dtype=np.float32))
+    return xp.where(np.isin(np.arange(knobs.shape[1]), columns)[None], ranks, places)
+
+
+@lru_cache(maxsize=256)
+def lattice_of(groups: tuple[Group, ...], knobs: int) -> Lattice:
     rows: list[list[tuple[float, ...]]] = [[(1, 0, 0, 0)]]
-    left, known = [0.0], dict[tuple[Any, ...], int]()
+    known: dict[tuple[Any, ...], int] = {}
 
     def state(extent: int, caps: tuple[int, ...], exact: bool, depths: tuple[int, ...] = ()) -> int:
         if caps and (key := (extent, caps, exact, depths)) not in known:
@@ -100,7 +120,6 @@ def lattice_of(groups: Sequence[Group], knobs: int) -> Lattice:
                 row.append((length, math.log2(length), math.log(_ways(*rest)), state(*rest)))
             known[key] = len(rows)
             rows.append(row)
-            left.append(math.log2(extent))
         return known[key] if caps else 0
 
     start = np.array([state(g.extent, g.caps, g.exact, g.depths) for g in groups] + [0], np.int32)
@@ -111,7 +130,7 @@ def lattice_of(groups: Sequence[Group], knobs: int) -> Lattice:
         slot[list(group.columns)] = np.arange(len(group.columns)) * len(start) + n
     width = max(map(len, rows))
     table = np.array([row + [(1, _FAR, -_FAR, 0)] * (width - len(row)) for row in rows]).transpose(2, 0, 1)
-    return Lattice(table[0], table[1], table[2], table[3].astype(np.int32), np.array(left), start, columns, slot)
+    return Lattice(table[0], table[1], table[2], table[3].astype(np.int32), start, columns, slot)
 
 
 @lru_cache(maxsize=65536)

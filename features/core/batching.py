@@ -88,26 +88,28 @@ def over_knobs(kernel: Kernel, sketches: Sketches, knobs: ArrayLike | Sequence[A
 
     For one sketch, `knobs` is `[..., knob]`. For several it is `[sketch, ..., knob]`, padded to the most knobs.
     """
-    knobs = np.asarray(knobs, np.float32) if isinstance(knobs, np.ndarray) else jnp.asarray(knobs, jnp.float32)
+    knobs = checked(sketches, knobs)
     if isinstance(sketches, Sketch):
-        _check(knobs.shape, len(sketches.knobs))
         return _flattened(kernel, tables_of(sketches), knobs)
-    _check(knobs.shape, max(len(sketch.knobs) for sketch in sketches))
-    if knobs.ndim < 2 or len(knobs) != len(sketches):
-        raise CostModelError(
-            f"{len(sketches)} sketches need as many rows of knobs, not an array of shape {knobs.shape}."
-        )
     many = [tables_of(sketch) for sketch in sketches]
     bucket = covering(each.bucket for each in many).rounded()
     tables = jax.tree.map(lambda *arrays: np.stack(arrays), *(each.padded(bucket) for each in many))
     return jax.vmap(lambda one, own: _flattened(kernel, one, own))(tables, knobs)
 
 
-def _check(shape: tuple[int, ...], count: int) -> None:
-    if shape[-1:] != (count,):
+def checked(sketches: Sketches, knobs: ArrayLike | Sequence[Any]) -> Any:
+    """The knobs as a float32 array, if its shape suits the sketches."""
+    array = np.asarray(knobs, np.float32) if isinstance(knobs, np.ndarray) else jnp.asarray(knobs, jnp.float32)
+    count = max(len(sketch.knobs) for sketch in ([sketches] if isinstance(sketches, Sketch) else sketches))
+    if array.shape[-1:] != (count,):
         raise CostModelError(
-            f"The knobs have shape {shape}, but their last axis must have length {count}: see `sketch.knobs`."
+            f"The knobs have shape {array.shape}, but their last axis must have length {count}: see `sketch.knobs`."
         )
+    if not isinstance(sketches, Sketch) and (array.ndim < 2 or len(array) != len(sketches)):
+        raise CostModelError(
+            f"{len(sketches)} sketches need as many rows of knobs, not an array of shape {array.shape}."
+        )
+    return array
 
 
 def _width(count: int) -> int:

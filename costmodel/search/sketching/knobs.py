@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from costmodel.errors import CostModelError
-from costmodel.schedule.knobs import UNROLL_DEPTHS, groups_of
-from costmodel.schedule.lattice import Group, Lattice, lattice_of
+from costmodel.schedule.knobs import groups_of
+from costmodel.schedule.lattice import lattice_of, places_of
 from costmodel.schedule.sketch import Sketch, Structure
 from costmodel.search.sketching.usage import Demands
 
@@ -23,10 +23,8 @@ class Domain:
     """The valid knobs of one sketch."""
 
     def __init__(self, sketch: Sketch) -> None:
-        self.size, self.depths = len(sketch.knobs), UNROLL_DEPTHS + (1024,) * sketch.target.gpu
-        self.unrolls = [n for n, knob in enumerate(sketch.knobs) if knob.kind == "unroll"]
-        self.groups = groups_of(sketch)
-        self.lattice = _lattice(self.groups, self.size)
+        self.size, self.groups = len(sketch.knobs), groups_of(sketch)
+        self.lattice = lattice_of(self.groups, self.size)
         self.usage = Demands(sketch)
 
     def draw(self, count: int, rng: np.random.Generator) -> Knobs:
@@ -34,9 +32,7 @@ class Domain:
         return self.lattice.draw(count, rng).astype(np.int64)
 
     def places(self, knobs: Knobs) -> Places:
-        places = np.log2(np.maximum(knobs, 1.0))
-        places[:, self.unrolls] = np.interp(knobs[:, self.unrolls], self.depths, range(len(self.depths)))
-        return places
+        return places_of(self.groups, knobs)
 
     def nearest(self, places: Places) -> Knobs:
         return (self.lattice.nearest(places)[0] if self.size else places).astype(np.int64)
@@ -53,11 +49,6 @@ def domain_of(sketch: Sketch) -> Domain:
 @lru_cache(maxsize=1024)
 def _domain(structure: Structure) -> Domain:
     return Domain(Sketch(*structure))
-
-
-@lru_cache(maxsize=256)
-def _lattice(groups: tuple[Group, ...], knobs: int) -> Lattice:
-    return lattice_of(groups, knobs)
 
 
 def sample_knobs(sketch: Sketch, count: int, seed: int | np.random.Generator = 0) -> Knobs:

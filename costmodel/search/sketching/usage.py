@@ -1,6 +1,7 @@
 """What a GPU sketch uses of its target's limits, by a register program that computes nothing else."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from costmodel.features.core import registers
@@ -30,6 +31,12 @@ class Demands:
 
     def broken(self, knobs: np.ndarray) -> np.ndarray:
         return self.amounts(knobs) > self.allowed if self.names and len(knobs) else np.zeros((len(knobs), 0), bool)
+
+    def excess(self, knobs: jax.Array) -> jax.Array:
+        """For traced knobs `[N, knob]`, the sum of `log2(use / limit)` over the limits that they break."""
+        used = _registers(jax.tree.map(jnp.asarray, self._program), knobs.T)[:, self._used]
+        allowed = np.float32(self.allowed)[None]
+        return jnp.where(used > allowed, jnp.log2(used / np.maximum(allowed, 0.5)) + 1e-3, 0.0).sum(1)
 
     def explain(self, knobs: np.ndarray) -> str:
         """Which limit most of these rows break."""
