@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from costmodel import Graph, workload
+from costmodel import Graph, Schedule, workload
 
 CORES = len(os.sched_getaffinity(0))
 os.environ.setdefault("TVM_NUM_THREADS", str(CORES))  # by default TVM takes every other processor
@@ -182,22 +182,25 @@ def retime(*calls: Callable[[], Any], seconds: float = 1.0) -> list[float]:
     return [1e3 * statistics.median(times) for times in zip(*rounds)]
 
 
-def retime_modules(*texts: str, seconds: float = 1.0) -> list[float]:
-    """Retime each `Tuned.module` as the tuner ran it, with any weights already packed."""
+def exported(schedule: Schedule) -> str:
+    """One of our schedules, as a `Tuned.module`."""
+    import tvm
+
+    from costmodel.tvm import export_schedule
+
+    return tvm.ir.save_json(export_schedule(schedule).mod)
+
+
+def call_of(text: str) -> Callable[[], Any]:
+    """A `Tuned.module` as the tuner ran it, with any weights already packed."""
     import tvm
     from tvm.s_tir.meta_schedule.arg_info import ArgInfo
     from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
-    def compiled(text: str) -> Callable[[], Any]:
-        mod, rng = (
-            RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(tvm.ir.load_json(text)),
-            np.random.default_rng(0),
-        )
-        shapes = [tuple(info.shape) for info in ArgInfo.from_prim_func(mod["main"])]
-        arrays = [tvm.runtime.tensor(rng.uniform(-1, 1, shape).astype("float32")) for shape in shapes]
-        return functools.partial(tvm.driver.build(mod, target=target())["main"], *arrays)
-
-    return retime(*map(compiled, texts), seconds=seconds)
+    mod, rng = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(tvm.ir.load_json(text)), np.random.default_rng(0)
+    shapes = [tuple(info.shape) for info in ArgInfo.from_prim_func(mod["main"])]
+    arrays = [tvm.runtime.tensor(rng.uniform(-1, 1, shape).astype("float32")) for shape in shapes]
+    return functools.partial(tvm.driver.build(mod, target=target())["main"], *arrays)
 
 
 def isolated(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -35,7 +35,7 @@ def pytest_configure():
 
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_numpy_dtype_promotion", "strict")
-    checked = ["features", "model", "training.losses", "training.step", "search.descent", "npu.memory"]
+    checked = ["features", "model", "training.losses", "training.step", "search.steps", "npu.memory"]
     jaxtyping.install_import_hook([f"costmodel.{name}" for name in checked], "shapes.checked")
 
 

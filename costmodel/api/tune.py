@@ -91,7 +91,7 @@ def tune(
         log.info("Tuning %s for %s. The search is compiled first, which can take half a minute...", what, machine.name)
         spaces = [task.space for task in progress]
         rounds = max(math.ceil(trials / BATCH), len(spaces))
-        objective = Objective(starter, machine, spaces, constraints, method in methods.DESCENDING, rounds * evaluations)
+        objective = Objective(starter, machine, spaces, constraints, rounds * evaluations)
         tuner = Tuner(progress, objective, search, evaluations, seed)
         if others := len(journal.records) - tuner.trials:
             log.warning(

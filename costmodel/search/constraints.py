@@ -1,6 +1,7 @@
 """Constraints beyond the target's own limits: the user's, and an NPU's on-chip memories."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,11 +13,13 @@ from costmodel.hardware.description import Hardware
 from costmodel.npu.sketches import on_chip
 from costmodel.schedule.sketch import Sketch
 from costmodel.search.sketching.knobs import Knobs
+from costmodel.search.steps import ROWS, Penalty
 
 Constraint = Callable[[Sketch], Callable[[Float[Array, " knob"]], Any]]
 """From a sketch to a JAX function of one row of its knobs. That gives a margin or several; 0 or more is allowed."""
 
-_CHUNK, _SLACK = 32, 1e-3
+_BROKEN = 100.0
+"""A schedule that breaks a constraint loses at least this much, so that it ranks below any that does not."""
 
 
 class Margins:
@@ -36,20 +39,19 @@ class Margins:
             label = f"constraint {number} ({getattr(constraint, '__name__', type(constraint).__name__)})"
             count = jax.eval_shape(lambda knobs, function=function: jnp.asarray(function(knobs)), row).size
             self.names += [label] if count == 1 else [f"margin {n} of {label}" for n in range(count)]
+        self._size = len(sketch.knobs)
 
     def hold(self, knobs: Knobs) -> Bool[np.ndarray, " N"]:
-        return self._linear(knobs)[0].min(1, initial=0) >= 0
+        return self._values(knobs).min(1, initial=0) >= 0
 
-    def tangents(self, knobs: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The margins' tangents at one row, as `offset + slope @ places`, scaled to change by about 1 a step."""
-        values, slope = (np.nan_to_num(array[0], posinf=0, neginf=0) for array in self._linear(knobs[None]))
-        slope = slope * np.maximum(knobs, 1) * np.log(2)
-        scale = np.maximum(np.abs(slope).max(1, initial=0), 1e-9)
-        slope /= scale[:, None]
-        return np.clip(values / scale, -100, 100) - slope @ places + _SLACK, slope
+    def penalty(self, rows: Float[Array, "N K"]) -> Penalty:
+        """For a block's padded rows. It grows with the logarithm of each shortfall, so its slope leads back inside."""
+        if not self.names:
+            return Penalty._make([np.zeros(len(rows), np.float32), np.zeros(rows.shape, np.float32)])
+        return _assessed(self._functions, self._size, rows)[1]
 
     def explain(self, knobs: Knobs) -> str:
-        values = np.nan_to_num(self._linear(knobs)[0], nan=-np.inf)
+        values = np.nan_to_num(self._values(knobs), nan=-np.inf)
         if not (values < 0).any():
             return "no valid schedule was found: the model gives none a finite score. Check the model and hardware."
         worst = (values < 0).sum(0).argmax()
@@ -58,19 +60,21 @@ class Margins:
             f"{values[:, worst].max():.3g}. Relax that limit, or give a sketch that needs less."
         )
 
-    def _linear(self, knobs: Knobs) -> tuple[np.ndarray, np.ndarray]:
-        count, size = knobs.shape
-        if not (self.names and count):
-            return np.zeros((count, 0)), np.zeros((count, 0, size))
-        rows = np.pad(knobs, ((0, -count % _CHUNK), (0, 0)), "edge").astype(np.float32)
-        parts = [_with_slopes(self._functions, chunk) for chunk in np.split(rows, len(rows) // _CHUNK)]
-        values, slopes = (np.concatenate(arrays)[:count] for arrays in zip(*parts))
-        return values, slopes
+    def _values(self, knobs: Knobs) -> np.ndarray:
+        if not (self.names and len(knobs)):
+            return np.zeros((len(knobs), 0))
+        rows = np.pad(knobs, ((0, -len(knobs) % ROWS), (0, 0)), "edge").astype(np.float32)
+        parts = [_assessed(self._functions, self._size, chunk)[0] for chunk in np.split(rows, len(rows) // ROWS)]
+        return np.concatenate(parts)[: len(knobs)]
 
 
-@jax.jit
-def _with_slopes(functions: list[jax.tree_util.Partial], rows: Array) -> tuple[Array, Array]:
-    def margins(knobs: Array) -> Array:
-        return jnp.concatenate([jnp.ravel(jnp.asarray(function(knobs), jnp.float32)) for function in functions])
+@partial(jax.jit, static_argnums=1)
+def _assessed(functions: list[jax.tree_util.Partial], size: int, rows: Array) -> tuple[Array, Penalty]:
+    """The margins at the first `size` knobs of each row, and the penalty."""
 
-    return jax.vmap(margins)(rows), jax.vmap(jax.jacfwd(margins))(rows)
+    def shortfall(row: Array) -> tuple[Array, Array]:
+        margins = jnp.concatenate([jnp.ravel(jnp.asarray(each(row[:size]), jnp.float32)) for each in functions])
+        return jnp.log1p(jax.nn.relu(-jnp.nan_to_num(margins))).sum(), margins
+
+    (short, margins), slope = jax.vmap(jax.value_and_grad(shortfall, has_aux=True))(rows)
+    return margins, Penalty(jnp.where((margins >= 0).all(1), 0.0, _BROKEN * (1 + short)), _BROKEN * slope)

@@ -15,26 +15,32 @@ from costmodel.model.model import Model, load_model
 from costmodel.model.shipped import shipped_for
 from costmodel.schedule.sketch import Sketch
 from costmodel.search.constraints import Constraint
-from costmodel.search.evolution import evolutionary_search, evolve, random_search
-from costmodel.search.gradient import gradient_search
 from costmodel.search.objective import Objective
 from costmodel.search.pool import Candidate, Pool
+from costmodel.search.rounds import evolutionary_search, gradient_search, hybrid_search, sample_sketches
 from costmodel.search.sketching.rules import Rule
+from costmodel.search.sketching.sampling import Sampler
 from costmodel.search.sketching.space import Given, Space
 
 Method = Callable[[Pool], None]
-DEFAULT = "gradient"
-DESCENDING = ("gradient", "hybrid")
-EVALUATIONS = 1024
+DEFAULT = "hybrid"
+EVALUATIONS = 24576
+_DRAWN_AT_ONCE = 1 << 17
 
 
-def hybrid_search(pool: Pool) -> None:
-    """Descend, then spend the last quarter on evolution, whose jumps no gradient points to."""
-    kept = pool.left // 4
-    pool.budget -= kept
-    gradient_search(pool)
-    pool.budget += kept
-    evolve(pool)
+def random_search(pool: Pool) -> None:
+    """Score distinct random schedules of all the sketches, family by family.
+
+    Constraints and an NPU's memories are functions of a sketch, so with those it goes sketch by sketch.
+    """
+    if not pool.objective.unconstrained:
+        return sample_sketches(pool)
+    sampler, model = Sampler(pool.space, pool.rng), pool.objective.model
+    while pool.left > 0 and (drawn := sampler.sample(wanted := min(pool.left, _DRAWN_AT_ONCE))).size:
+        pool.drawn.append((drawn, model.predict_families(drawn.families, pool.objective.hardware, many=True)))
+        pool.spent += drawn.size
+        if drawn.size < wanted:
+            break
 
 
 METHODS: dict[str, Method] = {
@@ -83,7 +89,7 @@ def find_schedules(
     else:
         space = Given([what] if isinstance(what, Sketch) else what)
     search = method_named(method)
-    objective = Objective(model, hardware, [space], constraints, method in DESCENDING, evaluations)
+    objective = Objective(model, hardware, [space], constraints, evaluations)
     search(pool := Pool(space, objective, evaluations, np.random.default_rng(seed)))
     if not pool.best(1):
         raise pool.failure()

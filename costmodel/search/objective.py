@@ -1,9 +1,9 @@
 """A model's score under constraints, arranged so that XLA compiles once for all the sketches of a search."""
 
-import math
+import itertools
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,29 +14,42 @@ from costmodel.features.core.compiling import jitted
 from costmodel.hardware.description import Hardware, check_kind
 from costmodel.lowering.tabulation.tables import Bucket, covering
 from costmodel.lowering.tabulation.tabulate import SketchTables, tables_of
-from costmodel.model.model import Model, Scored, evaluate
+from costmodel.model.model import Model, Scored
 from costmodel.schedule.lattice import Lattice
 from costmodel.schedule.sketch import Schedule, Sketch
 from costmodel.search.constraints import Constraint, Margins
-from costmodel.search.descent import MOVES, REMEMBERED, STARTS, STEPS, Descent, Steps, Tangents, descend, fingerprint
+from costmodel.search.moves import crossovers, mutations
 from costmodel.search.sketching.knobs import Knobs, domain_of
 from costmodel.search.sketching.space import Space
+from costmodel.search.steps import MOVES, ROWS, SLOTS, STEPS, Block, Draws, Trail, advance, exact_gradient, slots
 from costmodel.training.loop import trained
 from costmodel.training.recipe import Recipe, Training
 
-_BRIEF = 1024
+_BRIEF = 4096
+"""Up to so many evaluations, optimising the programs would take longer than running them."""
+_DECAY = 0.8
 _FINE_TUNING = Training(
     tasks=4, min_steps=60, epochs=8, max_steps=300, validation=0, checks=1, learning_rate=1e-3, fine_tune_rate=1
 )
 
 
+class Start(NamedTuple):
+    """Up to a block of one sketch's knobs, and how many `steps` to score, their own included.
+
+    With a `rate` they descend. Without, they evolve, and rows of one `owner` follow the best among them.
+    """
+
+    sketch: Sketch
+    knobs: Knobs
+    steps: int = 1
+    rate: float | None = None
+    owner: np.ndarray | None = None
+
+
 class Objective:
-    """Scores candidates for a search.
+    """Scores and steps blocks for a search. `evaluations` is about how many will be made.
 
     The padded sizes are fixed at their first use, from the spaces' typical sketches.
-
-    If it `descends`, plain scoring borrows the descent's program, since a second one would take seconds to compile.
-    `evaluations` is about how many will be made.
     """
 
     def __init__(
@@ -44,16 +57,15 @@ class Objective:
         model: Model,
         hardware: Hardware,
         spaces: Sequence[Space],
-        constraints: Sequence[Constraint] = (),
-        descends: bool = True,
-        evaluations: float = math.inf,
+        constraints: Sequence[Constraint],
+        evaluations: int,
     ) -> None:
         for space in spaces:
             check_kind(hardware, space.target)
         self.model = self._start = model
-        self.hardware, self.descends = hardware, descends
-        self._level = int(evaluations >= _BRIEF)
+        self.hardware, self._level = hardware, 2 * (evaluations > _BRIEF)
         self._rows: dict[Schedule, np.ndarray] = {}
+        self._compiled: set[bool] = set()
         self.margins = lru_cache(maxsize=256)(lambda sketch: Margins(sketch, hardware, constraints))
         self.unconstrained = not constraints and hardware.kind != "npu" and not model.features.of_sketch
         self._spaces, self._padded = spaces, lru_cache(maxsize=256)(self._pad)
@@ -82,29 +94,15 @@ class Objective:
         ours = (*self.bucket, *self._sizes)
         return all(a <= b for a, b in zip((*tables_of(sketch).bucket, *domain_of(sketch).lattice.sizes), ours))
 
-    def score(self, sketch: Sketch, knobs: Knobs) -> np.ndarray:
-        """Score rows of knobs; -inf where a limit or a constraint is broken."""
-        parts = [self._assess(sketch, knobs[n : n + STARTS]) for n in range(0, len(knobs), STARTS)]
-        scores = np.concatenate([np.where(part.valid, part.score, -np.inf) for part in parts])[: len(knobs)]
-        return self.model.checked(np.where(self.margins(sketch).hold(knobs), scores, -np.inf))
+    def has_compiled(self, start: Start) -> bool:
+        return bool(start.rate) in self._compiled
 
-    def descend(self, sketch: Sketch, starts: Knobs, steps: Steps, known: Knobs) -> tuple[Knobs, np.ndarray]:
-        """The starts and each row that a descent visits, with their scores. `known` rows are avoided."""
-        places, margins, plan = domain_of(sketch).places(starts), self.margins(sketch), self._plan(starts)
-        padded = (
-            np.roll(_filled(ours, blank.shape), 1, 0).astype(blank.dtype) for ours, blank in zip(steps[:3], plan.steps)
-        )
-        plan = plan._replace(
-            places=_filled(places, (STARTS, self.width)),
-            length=np.int32(1 + len(steps.ranks)),
-            steps=Steps._make([*padded, np.float32(steps.damping)]),
-            visited=np.resize(fingerprint(np.r_[starts, known]), REMEMBERED),
-        )
-        trail, _ = self._run(sketch, margins.tangents(starts[0], places[0]), plan)
-        real = np.r_[: len(starts), STARTS : STARTS * plan.length]
-        found, scores, valid = (np.concatenate(np.asarray(array))[real] for array in trail)
-        knobs = found[:, : starts.shape[1]].astype(np.int64)
-        return knobs, self.model.checked(np.where(valid & margins.hold(knobs), scores, -np.inf))
+    def advance(self, start: Start, known: Knobs, rng: np.random.Generator) -> Trail:
+        """Every row that a block's steps score. They avoid the `known` ones."""
+        trail = self._advance(start, known, rng)[0]
+        knobs, score, valid = (np.concatenate(array[:, : len(start.knobs)]) for array in trail)
+        self.model.checked(score)
+        return Trail(knobs[:, : start.knobs.shape[1]].astype(np.int64), score, valid & np.isfinite(score))
 
     def learn(self, groups: Sequence[tuple[Sequence[Schedule], np.ndarray]]) -> None:
         """Replace the model by the starting one, fine-tuned on each task's schedules and times."""
@@ -126,41 +124,51 @@ class Objective:
         domain = domain_of(sketch)
         return self.margins(sketch).explain(knobs) if domain.fits(knobs).any() else domain.usage.explain(knobs)
 
-    def _arguments(self, sketch: Sketch) -> tuple[Any, ...]:
-        return self.model.design, self.model.weights, self.model.machine(sketch, self.hardware), *self._padded(sketch)
+    def _advance(self, start: Start, known: Knobs, rng: np.random.Generator) -> tuple[Trail, Scored]:
+        """Constraints are compiled apart from the model, so with any, each step is a call of its own."""
+        sketch, draws, margins = start.sketch, self._draws(start, rng), self.margins(start.sketch)
+        seen, shape = np.zeros(SLOTS, bool), (ROWS, self.width)
+        seen[slots(known, draws.salt)] = True
+        places, lowest = _filled(domain_of(sketch).places(start.knobs), shape), np.full(ROWS, -np.inf, np.float32)
+        block = Block._make([_filled(start.knobs, shape, 1), places, places, lowest, np.zeros_like(places), seen])
 
-    def _assess(self, sketch: Sketch, knobs: Knobs) -> Scored:
-        if self.descends:
-            return self._run(sketch, (np.zeros(0), np.zeros((0, 0))), self._plan(knobs))[1]
-        return jitted(evaluate, self._level, (0,))(
-            *self._arguments(sketch)[:-1], _filled(knobs, (STARTS, self.width), 1).T
+        model, trails = self.model, []
+        program = partial(jitted(advance, self._level, (0, 1)), model.design, exact_gradient if start.rate else None)
+        arrays = (model.weights, model.machine(sketch, self.hardware), *self._padded(sketch))
+        for first, last in itertools.pairwise(range(start.steps + 1) if margins.names else (0, start.steps)):
+            block, trail, scored = program(*arrays, block, draws, margins.penalty(block.knobs), np.int32([first, last]))
+            trails.append([np.asarray(array)[first:last] for array in trail])
+        self._compiled.add(bool(start.rate))
+        return Trail(*map(np.concatenate, zip(*trails))), scored
+
+    def _draws(self, start: Start, rng: np.random.Generator) -> Any:
+        domain, count = domain_of(start.sketch), (start.steps - 1) * ROWS
+        moves = _filled(mutations(domain, count * MOVES, rng), (STEPS * ROWS * MOVES, self.width))
+        crossed = _filled(crossovers(domain, count, rng), (STEPS * ROWS, self.width)) > 0
+        return Draws._make(
+            [
+                moves.reshape(STEPS, ROWS, MOVES, -1),
+                np.float32((start.rate or 0) * _DECAY ** np.arange(STEPS)),
+                np.int32(np.arange(ROWS) if start.owner is None else start.owner),
+                rng.integers(ROWS, size=(STEPS, ROWS), dtype=np.int32),
+                crossed.reshape(STEPS, ROWS, -1),
+                rng.integers(2**31, size=self.width, dtype=np.int32),
+            ]
         )
-
-    def _plan(self, knobs: Knobs) -> Any:
-        """Score these rows, and take no step."""
-        rows, ranks = _filled(knobs, (STARTS, self.width), 1), np.zeros((STEPS, STARTS), np.int32)
-        moves = np.zeros((STEPS, STARTS, MOVES, self.width), np.float32)
-        steps = Steps(ranks, moves, moves[..., 0], np.float32(0))
-        return Descent._make([rows, rows, np.int32(len(knobs)), np.int32(1), steps, np.zeros(REMEMBERED, np.int32)])
-
-    def _run(self, sketch: Sketch, tangents: tuple[np.ndarray, np.ndarray], plan: Descent) -> Any:
-        shape = (_up(len(self.margins(sketch).names), 16), self.width)
-        padded = Tangents._make([_filled(tangents[0], shape[:1]), _filled(tangents[1], shape)])
-        return jitted(descend, self._level, (0,))(*self._arguments(sketch), padded, plan)
 
     def _featurise(self, schedules: Iterable[Schedule]) -> None:
         """Keep each schedule's `[store, column]`."""
         for schedule in schedules:
             if self.admits(schedule.sketch):
-                rows, mask = map(np.asarray, self._assess(schedule.sketch, np.array([schedule.knobs], np.int64))[-2:])
+                start = Start(schedule.sketch, np.array([schedule.knobs], np.int64))
+                rows, mask = map(np.asarray, self._advance(start, start.knobs, np.random.default_rng(0))[1][-2:])
             else:
                 rows, mask, _ = extract.of_schedules(self.model.features, [schedule], self.hardware)
             self._rows[schedule] = rows[0, mask[0]]
 
     def _pad(self, sketch: Sketch) -> tuple[SketchTables, Lattice]:
-        lattice = domain_of(sketch).lattice.padded(self._sizes)
-        narrow = Lattice(*(array.astype(np.float32 if array.dtype.kind == "f" else np.int32) for array in lattice))
-        return jax.device_put((tables_of(sketch).padded(self.bucket), narrow))
+        lattice = domain_of(sketch).lattice.padded(self._sizes).narrowed()
+        return jax.device_put((tables_of(sketch).padded(self.bucket), lattice))
 
 
 def _filled(array: np.ndarray, shape: tuple[int, ...], fill: float = 0) -> np.ndarray:

@@ -137,11 +137,12 @@ class Sampler:
         """A 64-bit hash of each schedule."""
         salt = self._salts.setdefault((leaf, drawn.family.structure), len(self._salts))
         columns = np.column_stack([np.full(drawn.family.size, salt), *drawn[1:]]).astype(np.uint64)
-        return columns @ _multipliers(columns.shape[1])
+        return columns @ multipliers(columns.shape[1])
 
 
 @cache
-def _multipliers(count: int) -> np.ndarray:
+def multipliers(count: int) -> np.ndarray:
+    """A row of integers times these is its 64-bit hash."""
     return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
 
 

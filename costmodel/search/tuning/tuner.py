@@ -14,11 +14,11 @@ from costmodel.graph.workloads.labels import task_label
 from costmodel.hardware.machines import continues
 from costmodel.measure.results import Runner
 from costmodel.schedule.sketch import Schedule
-from costmodel.search.evolution import mutated
 from costmodel.search.methods import Method
-from costmodel.search.objective import Objective
+from costmodel.search.moves import mutated
+from costmodel.search.objective import Objective, Start
 from costmodel.search.pool import Candidate, Pool, register_tile, single_tiles
-from costmodel.search.sketching.knobs import NoValidScheduleError
+from costmodel.search.sketching.knobs import NoValidScheduleError, domain_of
 from costmodel.search.sketching.space import Space
 from costmodel.search.tuning.journal import Journal
 
@@ -150,6 +150,17 @@ class Tuner:
             raise pool.failure()
         return pool
 
+    def _relations(self, task: Trials, rng: np.random.Generator) -> Pool:
+        """The fastest schedules with a tile or two changed, and the fastest of all with another choice of sketch."""
+        near, starts = Pool(task.space, self.objective, self.evaluations, rng), []
+        for rank, schedule in enumerate(task.fastest(_ELITE)):
+            sketch, knobs = schedule.sketch, np.array([schedule.knobs], np.int64)
+            starts.append(Start(sketch, mutated(domain_of(sketch), knobs.repeat(32, 0), rng)))
+            others = dict.fromkeys(task.space.mutate(sketch, rng) for _ in range(0 if rank else 6))
+            starts += [Start(other, near.carried(sketch, knobs, other)) for other in others]
+        near.run([start for start in starts if self.objective.admits(start.sketch)])
+        return near
+
     def _propose(self, task: Trials, count: int) -> list[Schedule]:
         """Untried schedules: the best found, kept varied, and the best of the fastest ones' near relations."""
         try:
@@ -158,19 +169,15 @@ class Tuner:
             if len(task.records) == len(task.barred):
                 raise
             return []
-        near = Pool(task.space, self.objective, self.evaluations, pool.rng)
-        for schedule in task.fastest(_ELITE):
-            near.add(mutated(schedule, pool.rng) for _ in range(32))
-        for schedule in task.fastest(1):
-            for sketch in dict.fromkeys(task.space.mutate(schedule.sketch, pool.rng) for _ in range(6)):
-                near.rate(sketch, near.carried([schedule], sketch))
+        near = self._relations(task, pool.rng)
         tried = Pool(task.space, self.objective, len(task.schedules), pool.rng)
         tried.add(task.schedules)
-        taken = {score for known in tried.scores.values() for score in known.values()}  # the same loop nests
+        taken = {score for trail in tried.trails.values() for score in trail.score.tolist()}  # the same loop nests
         steps = {(schedule.sketch.target, schedule.steps) for schedule in task.schedules}
         chosen: list[Schedule] = []
         kinds, singles = Counter[tuple[int, ...]](), Counter[tuple[int, ...]]()
-        found = pool.best(self.evaluations)
+        many = len(task.schedules) + 8 * count
+        found = sorted(pool.best(many, varied=True) + pool.best(many), key=lambda each: -each.score)
         # The model learns only about what varies, so one reduction tile may not fill a batch.
         passes = (near.best(count * 8), count // 3, 2, 2), (found, count, 1, count // 3), (found, count, 1, count)
         for candidates, end, alike, shared in (*passes, (found, count, count, count)):

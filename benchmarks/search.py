@@ -1,0 +1,135 @@
+"""The searches and the relaxation, judged by the model's own score. Nothing is built or timed but the search itself.
+
+python benchmarks/search.py adam [CASE...]       Adam on `relaxed_score`, beside 100,000 random tilings
+python benchmarks/search.py default [CASE...]    `find_schedules`, beside 100,000 random tilings of the sketch it picks
+python benchmarks/search.py ablation [CASE...]   the default with its gradient replaced, and the others, at equal time
+
+A case is a workload's name, with `gpu_` before it for a V100. Each prints a line of JSON, of means over the seeds.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import metaschedule as peer
+import numpy as np
+import optax
+
+import costmodel
+from costmodel.search import methods, objective
+
+RANDOM = 100_000
+NAMES = [*peer.WORKLOADS, *peer.OTHER_SHAPES]
+
+
+class Case:
+    def __init__(self, name: str) -> None:
+        gpu = name.startswith("gpu_")
+        self.graph, self.target = peer.graph(name.removeprefix("gpu_")), "cuda" if gpu else "llvm"
+        self.model = costmodel.load_model("gpu" if gpu else "x86")
+        self.hardware = costmodel.load_hardware("v100" if gpu else "epyc-zen3")
+
+    def random(self, sketch: costmodel.Sketch, seed: int) -> float:
+        return float(self.model.predict(sketch, costmodel.sample_knobs(sketch, RANDOM, seed), self.hardware).max())
+
+    def search(self, seed: int, **settings: Any) -> Any:
+        return costmodel.find_schedules(self.graph, self.model, self.hardware, self.target, seed=seed, **settings)[0]
+
+
+def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(*args, **kwargs), time.perf_counter() - start
+
+
+def adam(case: Case, seeds: int) -> dict[str, Any]:
+    """64 starts and 100 steps at a rate of 0.08, in log-tile space, on the graph's first sketch."""
+    sketch, optimiser = costmodel.sketches(case.graph, case.target, limit=1)[0], optax.adam(0.08)
+
+    def relaxed(logs: jax.Array) -> jax.Array:
+        return case.model.relaxed_score(sketch, jnp.exp(logs), case.hardware)
+
+    @jax.jit
+    def step(logs: jax.Array, state: Any) -> tuple[jax.Array, Any, jax.Array]:
+        slope, scores = jax.grad(lambda logs: (-(scores := relaxed(logs)).sum(), scores), has_aux=True)(logs)
+        updates, state = optimiser.update(slope, state)
+        return optax.apply_updates(logs, updates), state, scores
+
+    losses, gaps = [], []
+    for seed in range(seeds):
+        logs = jnp.log(jnp.maximum(costmodel.sample_knobs(sketch, 64, 100 + seed), 1).astype(jnp.float32))
+        state = optimiser.init(logs)
+        for _ in range(100):
+            logs, state, _ = step(logs, state)
+        rounded = case.model.predict(sketch, costmodel.round_knobs(sketch, jnp.exp(logs)), case.hardware)
+        losses.append(np.mean(step(logs, state)[2] - rounded))
+        gaps.append(rounded.max() - case.random(sketch, seed))
+    return {"rounding_loss": np.mean(losses), "over_random": np.mean(gaps), "at_worst": min(gaps)}
+
+
+def default(case: Case, seeds: int) -> dict[str, Any]:
+    rows = []
+    case.search(seeds)
+    for seed in range(seeds):
+        (score, schedule), seconds = timed(case.search, seed)
+        case.model.predict(schedule.sketch, np.tile(schedule.knobs, (RANDOM, 1)), case.hardware)  # compiles
+        rows.append((score, seconds, *timed(case.random, schedule.sketch, seed)))
+    score, seconds, random, random_seconds = np.array(rows).T
+    gains = {"score": score.mean(), "over_random": (score - random).mean(), "at_worst": (score - random).min()}
+    return gains | {"seconds": seconds.mean(), "time_ratio": seconds.mean() / random_seconds.mean()}
+
+
+def zeros(scorer: Any, knobs: jax.Array) -> tuple[jax.Array, Any]:
+    return jnp.zeros_like(knobs), scorer(knobs)
+
+
+def noise(scorer: Any, knobs: jax.Array) -> tuple[jax.Array, Any]:
+    """As steep in log-tile space as a usual gradient, and new at each step."""
+    key = jax.random.key(jnp.int32(knobs).sum())
+    return 0.3 * jax.random.normal(key, knobs.shape) / jnp.maximum(knobs, 1), scorer(knobs)
+
+
+def ablation(case: Case, seeds: int, evaluations: int = methods.EVALUATIONS) -> dict[str, Any]:
+    """Each variant gets as many evaluations as take it the default's time. Zeros and noise pay for no backward pass."""
+    exact = objective.exact_gradient
+    variants = {"default": (methods.DEFAULT, exact), "zeros": (methods.DEFAULT, zeros)}
+    variants |= {"noise": (methods.DEFAULT, noise)} | {name: (name, exact) for name in ("gradient", "evolution")}
+
+    def run(name: str, budget: float, seed: int) -> tuple[float, float]:
+        with mock.patch.object(objective, "exact_gradient", variants[name][1]):
+            found, seconds = timed(case.search, seed, method=variants[name][0], evaluations=round(budget))
+        return found.score, seconds
+
+    for name in variants:
+        run(name, evaluations, seeds)
+    usual = {name: np.median([run(name, evaluations, seeds + n)[1] for n in (1, 2, 3)]) for name in variants}
+    budgets = {name: evaluations * usual["default"] / usual[name] for name in variants}
+    scores, seconds = np.array([[run(name, budgets[name], seed) for name in variants] for seed in range(seeds)]).T
+    errors = (scores - scores[0]).std(1, ddof=1) / np.sqrt(seeds)
+    columns = zip(variants, scores.mean(1), errors, seconds.mean(1))
+    return {name: {"score": score, "error": error, "seconds": spent} for name, score, error, spent in columns}
+
+
+def rounded(value: Any) -> Any:
+    return {key: rounded(each) for key, each in value.items()} if isinstance(value, dict) else round(float(value), 3)
+
+
+def main() -> None:
+    modes = {"adam": (adam, 3, NAMES), "default": (default, 3, NAMES)}
+    modes["ablation"] = (ablation, 10, [*peer.WORKLOADS, "conv2d_2", "gpu_matmul", "gpu_conv2d"])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("mode", choices=modes)
+    parser.add_argument("cases", nargs="*")
+    parser.add_argument("--seeds", type=int)
+    options = parser.parse_args()
+    measure, seeds, names = modes[options.mode]
+    for name in options.cases or names:
+        print(json.dumps({"case": name} | rounded(measure(Case(name), options.seeds or seeds))), flush=True)
+
+
+if __name__ == "__main__":
+    main()
