@@ -20,6 +20,9 @@ _PUBLIC = {
     "workload": "graph.workloads.named",
     "Sketch": "schedule.sketch",
     "Schedule": "schedule.sketch",
+    "BlockProgram": "schedule.blocks.library",  # so that the shipped ones never replace a user's of the same name
+    "block_program": "schedule.blocks.library",
+    "find_configs": "search.blocks",
     "Record": "formats.log",
     "read_log": "formats.log",
     "write_log": "formats.log",

@@ -151,6 +151,11 @@ def write(path: PathLike, content: str | bytes) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def inert(cell: Any) -> Any:
+    """A cell for a CSV file. A spreadsheet would take some texts for formulas; an apostrophe keeps them text."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
 @contextmanager
 def resumable(path: PathLike) -> Iterator[None]:
     """Turn a failed write into a message which says that a rerun will take the work up again."""

@@ -30,8 +30,9 @@ def scored(models: Mapping[str, Model], chunks: Iterable[Dataset]) -> tuple[Data
         members = np.zeros((len(data), models["cpu"].design.network.members), np.float32)
         predicted = models["cpu"].times(np.zeros(len(data)))
         for kind in set(kinds):
-            model, own = models[kind or "cpu"], kinds == kind
-            model.provenance.check(kind)
+            models[kind or "cpu"].provenance.check(kind)
+        by_kind = [(models[kind or "cpu"], kinds == kind) for kind in set(kinds)]
+        for model, own in metrics.by_kernel(models["gpu"], data) if data.kernels else by_kind:
             members[own] = metrics.member_scores(model, data if own.all() else data.select(own))
             for name, ms in model.times(members[own].mean(1)).items():
                 predicted[name][own] = ms

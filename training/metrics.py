@@ -22,7 +22,10 @@ def member_scores(model: Model, data: Dataset) -> np.ndarray:
     """Each member's score of each record, as `[record, member]`; NaN for an invalid record."""
     model.require(data.features)
     if data.kernels:
-        return _by_kernel(model, data)
+        scores = np.zeros((len(data), model.design.network.members), np.float32)
+        for own, which in by_kernel(model, data):
+            scores[which] = member_scores(own, replace(data.select(which), kernels={}))
+        return scores
     data, parts = data.narrowed(model.features), [np.zeros((0, model.design.network.members), np.float32)]
     for start in range(0, len(data), _BATCH):
         parts.append(model.score_rows(*data.padded(slice(start, start + _BATCH))))
@@ -31,13 +34,10 @@ def member_scores(model: Model, data: Dataset) -> np.ndarray:
     return np.where(valid[:, None], scores, np.nan)
 
 
-def _by_kernel(model: Model, data: Dataset) -> np.ndarray:
+def by_kernel(model: Model, data: Dataset) -> list[tuple[Model, np.ndarray]]:
+    """For each block program, the model that scores it and the mask of its records."""
     names = np.array([task.key.partition(" ")[0] for task in data.tasks])[data.records["task"]]
-    scores = np.zeros((len(data), model.design.network.members), np.float32)
-    for name in dict.fromkeys(names.tolist()):
-        own = replace(data.select(names == name), kernels={})
-        scores[names == name] = member_scores(model.for_kernel(name, data.kernels[name]), own)
-    return scores
+    return [(model.for_kernel(name, data.kernels[name]), names == name) for name in dict.fromkeys(names.tolist())]
 
 
 def picks(scores: np.ndarray, times: np.ndarray) -> np.ndarray:

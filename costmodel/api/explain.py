@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from costmodel.datasets.logs.records import chosen_records
+from costmodel.datasets.timings import Table, is_table
 from costmodel.errors import CostModelError, log
 from costmodel.explanation.report import explanation_of
 from costmodel.files import PathLike, Paths, listed
@@ -12,12 +13,13 @@ from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import generic_hardware
 from costmodel.hardware.origin import Origin
 from costmodel.model.model import Model
+from costmodel.schedule.blocks.program import BlockSchedule
 from costmodel.schedule.sketch import Schedule
 
 
 def explain(
-    schedule: Schedule,
-    other: Schedule | None = None,
+    schedule: Schedule | BlockSchedule,
+    other: Schedule | BlockSchedule | None = None,
     model: PathLike | Model | None = None,
     hardware: PathLike | Hardware | None = None,
     *,
@@ -36,7 +38,7 @@ def explain(
     """
     named = {"first": schedule} | ({} if other is None else {"second": other})
     for each in named.values():
-        if not isinstance(each, Schedule):
+        if not isinstance(each, Schedule | BlockSchedule):
             raise CostModelError(f"Give a schedule, not {each!r}. `read_schedule` and `sketch.schedule` make one.")
     return explanation_of([(name, each, None) for name, each in named.items()], model, hardware, plot)
 
@@ -50,8 +52,14 @@ def explain_log(
     plot: PathLike | None = None,
     tasks: Any = None,
     workloads: Paths = None,
+    kernel: str | None = None,
 ) -> dict[str, Any]:
-    """Explain one or two lines of a log, or else its fastest record, with their measured times."""
+    """Explain one or two lines of a log or a table, or else its fastest record, with their measured times."""
+    if len(lines) > 2:
+        raise CostModelError(f"{len(lines)} lines were given. Give one --line to explain, or two to compare.")
+    if kernel or is_table(path):
+        table = Table.of(path, hardware, kernel)
+        return explanation_of(table.chosen(lines), model, table.hardware, plot)
     chosen = chosen_records(path, lines, Catalog(listed(tasks), listed(workloads)))
     target = chosen[0][1].sketch.target
     hardware = Origin.of(path, hardware).machine(target)

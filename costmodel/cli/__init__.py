@@ -16,8 +16,8 @@ from typing import Annotated
 import typer
 
 from costmodel import __version__
-from costmodel.cli.common.cache import keep_compilations
 from costmodel.cli.common.commands import Command
+from costmodel.compilations import keep_compilations
 from costmodel.errors import CostModelError, log, printable
 
 _OBJECTS_A_COLLECTION = 200_000

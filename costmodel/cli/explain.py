@@ -12,18 +12,20 @@ _SHOWN = 5
 
 
 def command(
-    log: Annotated[Path, typer.Argument(metavar="LOG", help="A log file: plain, .gz or .xz.")],
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="A log or a table of timings: plain, .gz or .xz.")],
     line: Annotated[
         list[int] | None,
         typer.Option(min=1, metavar="N", help="The record to explain; twice to compare. By default, the fastest."),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME|FILE", help="A shipped model or a model file; by default x86 or gpu.")
+        str | None,
+        typer.Option(metavar="NAME|FILE", help="A shipped model or a model file; by default the one that fits."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the roofline: .png, .svg or .pdf.")] = None,
     tasks: options.Tasks = None,
     workloads: options.Workloads = None,
     hardware: options.Machine = None,
+    kernel: options.Kernel = None,
     plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
@@ -31,7 +33,7 @@ def command(
     from costmodel.api.explain import explain_log
 
     load_plugins(plugins)
-    found = explain_log(log, line or (), model, hardware, plot=plot, tasks=tasks, workloads=workloads)
+    found = explain_log(log, line or (), model, hardware, plot=plot, tasks=tasks, workloads=workloads, kernel=kernel)
     if json:
         emit(found)
         return

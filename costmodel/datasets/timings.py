@@ -1,11 +1,13 @@
 """Tables of Triton's timings as data sets."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from costmodel.datasets.dataset import RECORD, Dataset, TaskId
@@ -14,15 +16,23 @@ from costmodel.features.blocks.tiles import block_machine, gpu_of
 from costmodel.features.sets import Features
 from costmodel.files import PathLike
 from costmodel.formats.dejavu import is_dejavu, read_dejavu
-from costmodel.formats.timings import Timings, hardware_beside, is_named_like_a_table, read_cells, timings_of
+from costmodel.formats.timings import (
+    Cells,
+    Timings,
+    hardware_beside,
+    is_named_like_a_table,
+    kernel_of,
+    read_cells,
+    timings_of,
+)
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.gpus import gpu_named
 from costmodel.hardware.machines import load_hardware, target_of
-from costmodel.lowering.tabulation.blocks import structure
+from costmodel.lowering.tabulation.blocks import block_tables, structure
 from costmodel.measure.results import UNKNOWN
 from costmodel.model.blocks import featurised
 from costmodel.schedule.blocks.library import block_program
-from costmodel.schedule.blocks.program import BlockProgram
+from costmodel.schedule.blocks.program import BlockProgram, BlockSchedule
 
 FEATURES = Features(sets=("triton",))
 
@@ -49,8 +59,34 @@ class Table(NamedTuple):
             raise CostModelError(f"{path}: nothing names the GPU of this table. Give --hardware, such as h100.")
         return cls(str(path), gpu_of(hardware), None if kernel is None else block_program(kernel))
 
+    def _cells(self) -> Cells:
+        return read_dejavu(self.path) if is_dejavu(self.path) else read_cells(self.path)
+
     def read(self) -> list[Timings]:
-        return timings_of(read_dejavu(self.path) if is_dejavu(self.path) else read_cells(self.path), self.sketch)
+        return timings_of(self._cells(), self.sketch)
+
+    def with_kernel(self) -> "Table":
+        """With its kernel looked up, for a process in which that is not defined."""
+        return self._replace(sketch=self.sketch or kernel_of(self._cells()))
+
+    def definition(self) -> Any:
+        """All that its kernel's features depend on, for a digest."""
+        sketch = self.with_kernel().sketch
+        assert sketch is not None
+        return sketch.name, sketch.knobs, [np.asarray(each).tolist() for each in jax.tree.leaves(block_tables(sketch))]
+
+    def chosen(self, lines: Sequence[int]) -> list[tuple[str, BlockSchedule, float | None]]:
+        """The name, schedule and milliseconds of some rows, or else of the fastest."""
+        rows = {
+            line: (f"line {line}", BlockSchedule(sketch, tuple(own)), time if 0 < time < math.inf else None)
+            for sketch, knobs, numbers, ms in self.read()
+            for line, own, time in zip(numbers.tolist(), knobs.tolist(), (0 * numbers if ms is None else ms).tolist())
+        }
+        for line in set(lines) - rows.keys():
+            raise CostModelError(f"{self.path}:{line}: there is no row on this line. Give one that `rank` prints.")
+        if not (lines or any(time for *_, time in rows.values())):
+            raise CostModelError(f"{self.path}: holds no timed row, so none is the best. Choose one with --line.")
+        return [rows[line] for line in lines] or [min(rows.values(), key=lambda row: row[2] or math.inf)]
 
     def dataset(self, features: Features, same_machine: bool = False) -> Dataset:
         """A task is one shape of this table, or with `same_machine` of all the tables of its GPU."""

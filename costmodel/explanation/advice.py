@@ -1,7 +1,7 @@
 """Which knob to move which way: the score's slope, checked by scoring the neighbouring schedules."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,32 +36,48 @@ def _with_slopes(design: Any, weights: Any, machine: Any, tables: Any, knobs: An
 
 
 def advise(model: Model, schedule: Schedule, hardware: Hardware, moves: list[Move]) -> dict[str, Any]:
-    """The `score`, each knob's `slope` for a doubling, and the `advice`: for each knob its best move that is within
-    the target's limits and raises the score, most gain first."""
+    """What `advice_from` makes of these moves of a loop nest's schedule."""
     sketch, now = schedule.sketch, schedule.knobs
-    rows = np.array([[move.get(n, value) for n, value in enumerate(now)] for move in ({}, *moves)], np.float32)
     kernel = partial(jitted(_with_slopes, 0, (0,)), model.design, model.weights, model.machine(sketch, hardware))
-    scores, valid, gradients = in_chunks(kernel, tables_of(sketch), rows, 32)
-    slopes = [float(slope) * value * math.log(2) for slope, value in zip(gradients[0], now)]
-    loops = _loops(schedule)
+    scores, valid, gradients = in_chunks(kernel, tables_of(sketch), moved(now, moves), 32)
+    return advice_from([knob.name for knob in sketch.knobs], _loops(schedule), now, moves, scores, valid, gradients[0])
+
+
+def moved(now: Sequence[int], moves: list[Move]) -> np.ndarray:
+    """The knobs as they are, and then after each move."""
+    return np.array([[move.get(n, value) for n, value in enumerate(now)] for move in ({}, *moves)], np.float32)
+
+
+def advice_from(
+    names: Sequence[str],
+    loops: list[str],
+    now: Sequence[int],
+    moves: list[Move],
+    scores: Any,
+    valid: Any,
+    gradient: Any,
+) -> dict[str, Any]:
+    """The `score`, each knob's `slope` for a doubling, and the `advice`: for each knob its best move that is within
+    the target's limits and raises the score, most gain first. `scores` and `valid` are those of `moved`."""
+    slopes = [float(slope) * value * math.log(2) for slope, value in zip(gradient, now)]
     best: dict[int, dict[str, Any]] = {}
     for move, gain, fits in sorted(zip(moves, (scores[1:] - scores[0]).tolist(), valid[1:]), key=lambda row: -row[1]):
         (knob, value), *others = move.items()
         if fits and gain >= _LEAST_GAIN and knob not in best:
             best[knob] = {
-                "knob": sketch.knobs[knob].name,
+                "knob": names[knob],
                 "loop": loops[knob],
                 "from": now[knob],
                 "to": value,
-                "also": {sketch.knobs[n].name: new for n, new in others},
+                "also": {names[n]: new for n, new in others},
                 "expected": sum(slopes[n] * math.log2(max(new, 1) / max(now[n], 1)) for n, new in move.items()),
                 "gain": gain,
             }
     return {
         "score": float(scores[0]),
         "knobs": [
-            {"knob": knob.name, "loop": loop, "value": value, "slope": slope}
-            for knob, loop, value, slope in zip(sketch.knobs, loops, now, slopes)
+            {"knob": name, "loop": loop, "value": value, "slope": slope}
+            for name, loop, value, slope in zip(names, loops, now, slopes)
         ],
         "advice": list(best.values()),
     }

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,18 @@ from costmodel.features.core.compiling import jitted
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.lower import lower
 from costmodel.lowering.tabulation.tabulate import tables_of
-from costmodel.model.analytic import CAUSES, CYCLES, work_names
+from costmodel.model.analytic import CAUSES, cause_of, work_names
 from costmodel.model.design import Design
 from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule
+
+
+class Demand(NamedTuple):
+    """A kernel's operations, the bytes of its inputs and outputs, and a core's peak rate for those operations."""
+
+    flops: float
+    bytes: float
+    flops_per_cycle: float
 
 
 def knows(model: Model, kind: str) -> bool:
@@ -26,54 +34,62 @@ def knows(model: Model, kind: str) -> bool:
 
 
 def breakdown(model: Model, schedule: Schedule, hardware: Hardware) -> dict[str, Any]:
-    """Times in milliseconds, which add up to the model's prediction whichever way they are grouped.
-
-    An ensemble's total is the geometric mean of its members', as its score is; the shares are their mean shares. What
-    a bound adds is shared out in the same proportions.
-    """
+    """The times of a loop nest's schedule, as `apportioned` gives them."""
     machine = machine_of(hardware, schedule.sketch.target)
     values, mask, _ = in_chunks(
         partial(jitted(extract.rows, 0, (0,)), model.features, machine),
         tables_of(schedule.sketch),
         np.array([schedule.knobs], np.float32),
     )
-    seconds, scores, memory = jitted(_seconds, 0, (0,))(model.design, model.weights, values[0], mask[0])
-    members = np.asarray(seconds, np.float64)[:, mask[0]]
+    graph = schedule.sketch.graph
+    demand = Demand(graph.flops, graph.bytes, hardware.flops_per_cycle)
+    return apportioned(model, values[0], mask[0], _store_names(schedule), hardware, demand)
+
+
+def apportioned(
+    model: Model, rows: Any, mask: Any, stores: list[str], hardware: Hardware, demand: Demand
+) -> dict[str, Any]:
+    """Times in milliseconds, which add up to the model's prediction whichever way they are grouped.
+
+    An ensemble's total is the geometric mean of its members', as its score is; the shares are their mean shares. What
+    a bound adds is shared out in the same proportions.
+    """
+    seconds, scores, cycles = jitted(_seconds, 0, (0,))(model.design, model.weights, rows, mask)
+    members = np.asarray(seconds, np.float64)[:, mask]
     shares = (members / np.maximum(members.sum((1, 2), keepdims=True), 1e-30)).mean(0)
     predicted = {name: None if np.isnan(ms) else float(ms) for name, ms in model.times(np.mean(scores)).items()}
-    kinds = work_names(model.features.names, hardware.kind == "gpu")
+    kinds = work_names(model.features.names, gpu := hardware.kind == "gpu")
     times = shares[:, : len(kinds)] * predicted["predicted_ms"]
     causes = [cause for cause in CAUSES if (cause, hardware.kind) != ("l3", "gpu")]
 
     def by_cause(work: np.ndarray) -> dict[str, float]:
-        return {cause: float(work[[CYCLES[name][1] == cause for name in kinds]].sum()) for cause in causes}
+        return {cause: float(work[[cause_of(name) == cause for name in kinds]].sum()) for cause in causes}
 
     by_work = [
-        {"work": name.partition(".")[2], "cause": CYCLES[name][1], "ms": ms}
+        {"work": name.partition(".")[2], "cause": cause_of(name), "ms": ms}
         for name, ms in zip(kinds, times.sum(0).tolist())
         if ms > 0
     ]
-    moved = float(memory[int(hardware.kind == "gpu")]) * 1e9 * hardware.memory_gb_per_s
+    memory = next(name for name in ("triton.memory", "gpu.memory" if gpu else "cpu.memory") if name in kinds)
+    moved = float(cycles[kinds.index(memory)]) * 1e9 * hardware.memory_gb_per_s
     return predicted | {
         "by_cause": by_cause(times.sum(0)),
         "by_store": [
             {"store": name, "ms": float(work.sum()), "by_cause": by_cause(work)}
-            for name, work in zip(_store_names(schedule), times, strict=True)
+            for name, work in zip(stores, times, strict=True)
         ],
         "by_work": sorted(by_work, key=lambda row: -row["ms"]),
-        "roofline": _roofline(schedule, hardware, moved, float(times.sum())),
+        "roofline": _roofline(demand, hardware, moved, float(times.sum())),
     }
 
 
 def _seconds(design: Design, weights: dict[str, Any], rows: Any, mask: Any) -> Any:
-    """The seconds `[member, store, kind of work]`, the members' scores, and the seconds of all traffic to memory at the
-    full bandwidth, were this a CPU and were it a GPU."""
+    """The seconds `[member, store, kind of work]`, the members' scores, and the seconds of each kind of work were each
+    unit to take a cycle."""
     seconds = jax.vmap(lambda own: jax.vmap(design.member(own).seconds)(rows))(weights)
     analytic = design.member(jax.tree.map(lambda array: array[0], weights)).analytic
     cycles = jnp.where(mask[:, None], jax.vmap(analytic.at_one_cycle)(rows), 0.0).sum(0)
-    names = [work_names(design.features.names, gpu) for gpu in (False, True)]
-    memory = [cycles[own.index(f"{kind}.memory")] for own, kind in zip(names, ("cpu", "gpu"))]
-    return seconds, design.scores(weights, rows[None], mask[None]), memory
+    return seconds, design.scores(weights, rows[None], mask[None]), cycles
 
 
 def _store_names(schedule: Schedule) -> list[str]:
@@ -86,16 +102,15 @@ def _store_names(schedule: Schedule) -> list[str]:
     return names
 
 
-def _roofline(schedule: Schedule, hardware: Hardware, moved: float, ms: float) -> dict[str, Any]:
+def _roofline(demand: Demand, hardware: Hardware, moved: float, ms: float) -> dict[str, Any]:
     """Bytes are the model's traffic to memory, and at least those of each input and output."""
-    graph = schedule.sketch.graph
-    least = graph.bytes
-    peak, intensity = hardware.cores * hardware.clock_ghz * hardware.flops_per_cycle, graph.flops / max(moved, least)
+    flops, least, rate = demand
+    peak, intensity = hardware.cores * hardware.clock_ghz * rate, flops / max(moved, least)
     return {
-        "flops": graph.flops,
+        "flops": flops,
         "bytes": float(max(moved, least)),
         "flops_per_byte": intensity,
-        "gflops": graph.flops / max(ms, 1e-12) / 1e6,
+        "gflops": flops / max(ms, 1e-12) / 1e6,
         "roof_gflops": min(peak, intensity * hardware.memory_gb_per_s),
         "bound": "compute" if peak <= intensity * hardware.memory_gb_per_s else "memory",
         "peak_gflops": peak,

@@ -1,9 +1,12 @@
 """The whole explanation of one schedule, or of two side by side."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from costmodel import files
+from costmodel.errors import CostModelError
+from costmodel.explanation import blocks
 from costmodel.explanation.advice import advise, neighbours
 from costmodel.explanation.breakdown import breakdown, differences, knows
 from costmodel.explanation.plot import plot_explanation
@@ -15,23 +18,42 @@ from costmodel.lowering.lower import nest_of
 from costmodel.lowering.tabulation.limits import exceeded
 from costmodel.model.model import Model, load_model
 from costmodel.model.shipped import UNFITTED, shipped_for
+from costmodel.schedule.blocks.program import BlockSchedule
 from costmodel.schedule.sketch import Schedule
 
 
 def explanation_of(
-    chosen: list[tuple[str, Schedule, float | None]],
+    chosen: Sequence[tuple[str, Any, float | None]],
     source: PathLike | Model | None,
     hardware: PathLike | Hardware | None,
     plot: PathLike | None,
 ) -> dict[str, Any]:
+    """`chosen` holds the name, the schedule and the measured milliseconds of each."""
     if plot is not None:
         files.plot_format(plot)
-    target, notes = chosen[0][1].sketch.target, []
+    kinds, notes = {type(schedule) for _, schedule, _ in chosen}, list[str]()
+    if len(kinds) > 1:
+        raise CostModelError("A block program's schedule and a loop nest's cannot be compared. Give two of one kind.")
+    explain = blocks.explained if BlockSchedule in kinds else _explained
+    about, found = explain([schedule for _, schedule, _ in chosen], source, hardware, notes)
+    schedules = [{"name": name, "measured_ms": ms} | each for (name, _, ms), each in zip(chosen, found)]
+    comparison = _compared(schedules, [each for _, each, _ in chosen], notes) if len(chosen) == 2 else None
+    explained = about | {"notes": notes, "schedules": schedules, "comparison": comparison}
+    if plot is not None:
+        plot_explanation(explained, plot)
+    return explained
+
+
+def _explained(
+    chosen: list[Schedule], source: PathLike | Model | None, hardware: PathLike | Hardware | None, notes: list[str]
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    target = chosen[0].sketch.target
     kind = "gpu" if target.gpu else "cpu"
     model = load_model(shipped_for(kind) if source is None else source)
+    model.features.check_describes(block_programs=False)
     own = model.hardware if model.hardware and model.hardware.kind == kind else None
     machine = load_hardware(hardware or assumed_hardware(target, own))
-    for _, schedule, _ in chosen:
+    for schedule in chosen:
         check_kind(machine, schedule.sketch.target)
     scorer = timer = model
     if not knows(model, kind):
@@ -48,31 +70,23 @@ def explanation_of(
         )
     schedules = [
         {
-            "name": name,
             "workload_key": schedule.sketch.graph.key,
             "task": task_label(schedule.sketch.graph.key, schedule.sketch.graph),
-            "measured_ms": measured,
             "over_limits": exceeded(nest_of(schedule), schedule.sketch.target),
         }
         | breakdown(timer, schedule, machine)
         | advise(scorer, schedule, machine, list(neighbours(schedule)))
-        for name, schedule, measured in chosen
+        for schedule in chosen
     ]
-    comparison = _compared(schedules, [each for _, each, _ in chosen], notes) if len(chosen) == 2 else None
-    explained = {
+    about = {
         "hardware": machine.name,
         "times_from": "model" if timer is model else "unfitted",
         "scores_from": "model" if scorer is model else "unfitted",
-        "notes": notes,
-        "schedules": schedules,
-        "comparison": comparison,
     }
-    if plot is not None:
-        plot_explanation(explained, plot)
-    return explained
+    return about, schedules
 
 
-def _compared(both: list[dict[str, Any]], schedules: list[Schedule], notes: list[str]) -> dict[str, Any]:
+def _compared(both: list[dict[str, Any]], schedules: list[Any], notes: list[str]) -> dict[str, Any]:
     """One that breaks a limit and never ran loses; otherwise the higher score wins."""
     standing = [(not each["over_limits"] or each["measured_ms"] is not None, each["score"]) for each in both]
     won = int(standing[1] > standing[0])
@@ -96,11 +110,12 @@ def _compared(both: list[dict[str, Any]], schedules: list[Schedule], notes: list
         notes.append("These are schedules of different tasks, and a model learns to rank within one.")
     if not tied and (winner["measured_ms"] or 0) > (loser["measured_ms"] or math.inf):
         notes.append(f"The measurements disagree with the model: {loser['name']} was the faster.")
-    first, second = (dict(zip((knob.name for knob in each.sketch.knobs), each.knobs)) for each in schedules)
+    first, second = ({knob["knob"]: knob["value"] for knob in each["knobs"]} for each in both)
+    structures = [each.sketch if isinstance(each, BlockSchedule) else each.sketch.steps for each in schedules]
     return {
         "winner": None if tied else won,
         "reason": reason,
         **saved,
-        "same_sketch": schedules[0].sketch.steps == schedules[1].sketch.steps,
+        "same_sketch": structures[0] == structures[1],
         "knobs": {name: [value, second[name]] for name, value in first.items() if second.get(name, value) != value},
     }

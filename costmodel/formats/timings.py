@@ -195,14 +195,10 @@ def timings_of(cells: Cells, sketch: BlockProgram | None) -> list[Timings]:
     return [Timings(each, own, lines, None if timed is None else times) for each, (own, lines, times) in parts.items()]
 
 
-def table_text(names: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table_text(rows: Iterable[Sequence[object]]) -> str:
     """CSV, in which no text can be taken for a spreadsheet's formula."""
-
-    def inert(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*([=+@]|-(?![\d.]+$))", cell) else cell
-
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in (names, *rows))
+    csv.writer(text, lineterminator="\n").writerows(map(files.inert, row) for row in rows)
     return text.getvalue()
 
 

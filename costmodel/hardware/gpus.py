@@ -93,14 +93,14 @@ def gpu_named(text: str) -> Hardware | None:
 def of_device(name: str, backend: str, arch: int | str, properties: Mapping[str, Any]) -> Hardware:
     """The shipped description of this device, or else one made from the properties that Triton's driver reports.
 
-    A part of a partitioned GPU has its name but not its cores, and so is described anew.
+    A part of a partitioned GPU has its name but not its cores, and so is described anew. With no `name`, the
+    architecture, cores and bandwidth tell the device.
     """
     cores, shared = int(properties["multiprocessor_count"]), int(properties["max_shared_mem"])
-    if (shipped := gpu_named(name)) and shipped.cores == cores:
-        return shipped
     warp, amd = int(properties.get("warpSize", 32)), backend == "hip"
     target = f"rocm -mcpu={str(arch).partition(':')[0]}" if amd else f"cuda -arch=sm_{arch}"
-    start = load_hardware({"name": re.sub(r"\W+", "-", name.lower()).strip("-"), "kind": "gpu", "target": target})
+    label = re.sub(r"\W+", "-", name.lower() or f"{backend} {arch} {cores}").strip("-")
+    start = load_hardware({"name": label, "kind": "gpu", "target": target})
     fields: dict[str, Any] = _generation(start)._asdict() | {
         "cores": cores,
         "vector_bytes": 4 * warp,
@@ -114,4 +114,11 @@ def of_device(name: str, backend: str, arch: int | str, properties: Mapping[str,
         "l2_bytes": properties.get("l2_bytes", 0),
         "threads_per_core": properties.get("max_threads_per_sm", 0),
     }
-    return completed(msgspec.structs.replace(start, **fields | {key: n for key, n in reported.items() if n > 0}))
+    made = completed(msgspec.structs.replace(start, **fields | {key: n for key, n in reported.items() if n > 0}))
+    alike = (
+        each
+        for each in map(load_hardware, _NAMED)
+        if compiled_for(each) == compiled_for(made) and abs(each.memory_gb_per_s / made.memory_gb_per_s - 1) < 0.1
+    )
+    shipped = filter(None, [gpu_named(name)] if name else alike)
+    return next((completed(each) for each in shipped if each.cores == cores), made)

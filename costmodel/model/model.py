@@ -22,7 +22,7 @@ from costmodel.features.extract import OfSketch, by_sketch
 from costmodel.features.sets import Features, Machine
 from costmodel.files import PathLike, Paths
 from costmodel.hardware.description import Hardware
-from costmodel.lowering.tabulation.blocks import structure
+from costmodel.lowering.tabulation.blocks import block_tables, structure
 from costmodel.lowering.tabulation.tabulate import FamilyTables, Given, ScheduleTables, SketchTables, tables_of
 from costmodel.model import blocks
 from costmodel.model.design import Architecture, Design, Weights
@@ -213,7 +213,10 @@ class Model:
     ) -> np.ndarray:
         """NumPy scores for any number of candidates `[candidate, knob]`, in bounded memory; -inf where invalid."""
         if isinstance(sketch, BlockProgram):
-            return self.checked(blocks.predicted(*self._for_blocks(sketch, hardware), np.asarray(knobs)))
+            design, weights, machine, _ = self._for_blocks(sketch, hardware)
+            return self.checked(
+                blocks.predicted(design, weights, machine, block_tables(sketch), blocks.checked(sketch, knobs))
+            )
         machine, knobs = self.machine(sketch, hardware), np.asarray(knobs)
         tiles = [n for n, knob in enumerate(sketch.knobs) if knob.kind == "tile"]
         if knobs.shape[1:] != (len(sketch.knobs),) or not (knobs.min(0, initial=1)[tiles] >= 1).all():

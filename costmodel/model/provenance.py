@@ -42,8 +42,8 @@ class Provenance:
         if not known and structure not in self._checked:
             self._checked.add(structure)
             log.warning(
-                f"This model has seen no timings of a kernel like {name}, so it ranks by its analytic part alone, if it "
-                "has one. To do better, record some timings and give them to `costmodel train --init`."
+                f"This model has seen no timings of a kernel like {name}, so it ranks by its analytic part alone, if "
+                "it has one. To do better, record some timings and give them to `costmodel train --init`."
             )
         return known
 

@@ -10,9 +10,8 @@ from jaxtyping import Array, Float
 
 from costmodel.features.blocks.tiles import Tiles, flag, over_accesses, over_stores
 from costmodel.features.core.nests import Machine
-from costmodel.lowering.tabulation.blocks import LEAST_DOT
 
-MOST_THREADS = 1024
+MOST_THREADS, _MOST_ELEMENTS, _LEAST_DOT_BYTES = 1024, 2**20, 32
 _VECTOR_BYTES, _LEAST_COPY_BYTES = 16.0, 4.0
 _GROUP_ROWS, _GROUP_WARPS, _MOST_GROUP_REGISTERS = 64, 4, 128
 _OTHER_REGISTERS = 24.0
@@ -20,7 +19,8 @@ _OTHER_REGISTERS = 24.0
 LIMITS = (
     "num_warps is {0:.0f}, and must be a power of two.",
     "A block size is not a power of two.",
-    "A side of a dot's tile is {0:.0f}, and must be at least {1:.0f}.",
+    "A dot sums over a block of {0:.0f}, and needs one of at least {1:.0f}.",
+    "A tile has {0:.0f} elements, and the limit is {1:.0f}.",
     "It has {0:.0f} threads, and the limit is {1:.0f}.",
     "It needs {0:.0f} bytes of shared memory, and the limit is {1:.0f}.",
     "One tensor-core instruction needs {0:.0f} registers a thread, and these threads can have {1:.0f}.",
@@ -63,11 +63,7 @@ class Compiled(NamedTuple):
         pipelined = can * staged * access.in_loop * flag(vector * width >= _LEAST_COPY_BYTES)
         grouped = store.dot * machine["warp_groups"] * flag((store.m >= _GROUP_ROWS) & (launch.warps >= _GROUP_WARPS))
         buffers = staged + pipelined * jnp.maximum(launch.stages - 2 + grouped, 0)
-        held = buffers * elements * width
-        # With no pipeline, AMD's operands take turns in one buffer. Volta's results pass through it whole.
-        shared = jnp.where(rocm & (over_stores(pipelined) == 0), held.max((0, 1), keepdims=True), over_stores(held))
-        result = machine["volta"] * flag(over_stores(store.dot) > 0) * access.writes * elements * width
-        shared = jnp.maximum(shared, result.max((0, 1), keepdims=True))
+        shared = _shared_bytes(tiles, buffers, pipelined, machine)
 
         squarest = jnp.sqrt(launch.warps * store.m / store.n)
         by_rows = jnp.maximum(grouped, flag(over_stores(store.chained) > 0)) > 0
@@ -110,10 +106,12 @@ class Compiled(NamedTuple):
     def limits(self, tiles: Tiles, machine: Machine) -> Float[Array, "limit 3 N"]:
         """For each of `LIMITS`: whether it is broken, what is needed, and what is allowed."""
         launch, store, _ = tiles
-        sides = jnp.where(store.dot > 0, jnp.minimum(jnp.minimum(store.m, store.n), store.k), LEAST_DOT)
-        side, zero = sides.min(1, keepdims=True), jnp.zeros_like(launch.warps)
+        least = (1 - machine["rocm"]) * store.dot * _LEAST_DOT_BYTES / jnp.maximum(store.operand_bytes, 1)
+        short, zero = flag(store.k < least), jnp.zeros_like(launch.warps)
+        depth, least = ((short * each).max(1, keepdims=True) for each in (store.k, least))
         one = self.warp_group * (jnp.minimum(self.warp_columns / 2, _MOST_GROUP_REGISTERS) + _OTHER_REGISTERS)
         capacities = [
+            ((store.m * store.n).max(1, keepdims=True), _MOST_ELEMENTS),
             (self.threads, MOST_THREADS),
             (self.shared_bytes, machine["shared_bytes_per_block"]),
             (one.max(1, keepdims=True), self.register_limit(machine)),
@@ -121,11 +119,24 @@ class Compiled(NamedTuple):
         rows = [
             (launch.warps_power_of_two == 0, launch.given_warps, 0),
             (launch.powers_of_two == 0, 0, 0),
-            (side < LEAST_DOT, side, LEAST_DOT),
+            (depth < least, depth, least),
             *((needed > allowed, needed, allowed) for needed, allowed in capacities),
             ((machine["rocm"] > 0) & (launch.stages == 0) & (launch.loops > 0), 0, 0),
         ]
         return jnp.array([[(jnp.asarray(each, jnp.float32) + zero)[0, 0] for each in row] for row in rows])
+
+
+def _shared_bytes(tiles: Tiles, buffers: Array, pipelined: Array, machine: Machine) -> Array:
+    """The buffers that are live at once. Those of two dots take turns, unless they are pipelined or loaded before the
+    loop; on AMD's GPUs all do, unless some are pipelined. Volta's result passes through shared memory whole."""
+    _, store, access = tiles
+    tile = access.rows * access.inner * access.element_bytes
+    held, result = buffers * tile, machine["volta"] * flag(over_stores(store.dot) > 0) * access.writes * tile
+    passing = over_accesses(held * access.in_loop * (1 - pipelined)).max(1, keepdims=True)
+    looped, before = over_stores(held * pipelined), over_stores(held * (1 - access.in_loop))
+    on_amd = jnp.maximum(held.max((0, 1), keepdims=True), flag(looped > 0) * (looped + passing))
+    shared = jnp.where(machine["rocm"] > 0, on_amd, before + looped + passing)
+    return jnp.maximum(shared, result.max((0, 1), keepdims=True))
 
 
 def loaded(tiles: Tiles, values: Array) -> Array:

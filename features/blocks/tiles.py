@@ -65,7 +65,7 @@ def block_machine(hardware: HardwareLike, fallback: Hardware | None = None) -> M
     }
     changes: Any = hardware if isinstance(hardware, Mapping) else {}
     own = {name: jnp.asarray(value, jnp.float32) for name, value in changes.items() if name in numbers}
-    return numbers | {name: np.float32(flag) for name, flag in flags.items()} | own
+    return numbers | {name: np.float32(bool(held)) for name, held in flags.items()} | own
 
 
 def over_accesses(values: Array) -> Array:

@@ -64,7 +64,7 @@ class Placed(NamedTuple):
 
 
 def sectors(tiles: Tiles, machine: Machine) -> Array:
-    """Those of 32 bytes that one tile of each access takes from L2. A row that is not aligned straddles one more line."""
+    """The 32-byte sectors that a tile of each access takes from L2. An unaligned row straddles one more line."""
     access, line = tiles.access, machine["cache_line_bytes"]
     run = access.inner * access.element_bytes
     start = jnp.minimum(2**access.alignment * access.element_bytes, line)

@@ -21,6 +21,7 @@ from costmodel.hardware.target import Target
 from costmodel.lowering.tabulation.tables import covering
 from costmodel.lowering.tabulation.tabulate import SketchTables, tables_of
 from costmodel.lowering.tabulation.walks import WARP
+from costmodel.schedule.blocks.program import BlockProgram
 from costmodel.schedule.sketch import Sketch
 from costmodel.workers import usable_cores
 
@@ -75,6 +76,8 @@ def _changed(hardware: Hardware, values: dict[str, Any], names: Iterable[str]) -
 
 
 def first(sketches: Sketches) -> Sketch:
+    if isinstance(sketches, BlockProgram):
+        raise CostModelError(f"This takes a loop nest's sketch, and not {sketches!r}. Use `score` or `predict`.")
     found = sketches if isinstance(sketches, Sketch) else next(iter(sketches), None)
     if not isinstance(found, Sketch):
         raise CostModelError(
@@ -99,6 +102,7 @@ def over_knobs(kernel: Kernel, sketches: Sketches, knobs: ArrayLike | Sequence[A
 
 def checked(sketches: Sketches, knobs: ArrayLike | Sequence[Any]) -> Any:
     """The knobs as a float32 array, if its shape suits the sketches."""
+    first(sketches)
     array = np.asarray(knobs, np.float32) if isinstance(knobs, np.ndarray) else jnp.asarray(knobs, jnp.float32)
     count = max(len(sketch.knobs) for sketch in ([sketches] if isinstance(sketches, Sketch) else sketches))
     if array.shape[-1:] != (count,):

@@ -14,6 +14,7 @@ from costmodel import __version__, files
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.disk.store import DatasetFolder
 from costmodel.datasets.networks import HeldOut
+from costmodel.datasets.timings import Table
 from costmodel.errors import CostModelError
 from costmodel.features.sets import Features
 from costmodel.model.model import Model, load_model
@@ -42,13 +43,14 @@ def meaning(features: Features) -> Any:
 class LogSet(NamedTuple):
     """Some logs, by their digest. They are `stored` in these data sets of the user's, or else in the cache.
 
-    `networks` are those that a split by network holds out.
+    `networks` are those that a split by network holds out. `tables` are featurised whenever they are read.
     """
 
     digest: str
     same_machine: bool = False
     stored: tuple[Path, ...] = ()
     networks: HeldOut | None = None
+    tables: tuple[Table, ...] = ()
 
 
 class Subset(NamedTuple):
@@ -65,11 +67,16 @@ class Subset(NamedTuple):
     def path(self, cache: Path) -> Path:
         return cache / "features" / digest(self.logs.digest, meaning(self.columns))
 
-    def load(self, cache: Path, features: Features) -> Dataset:
+    def _parts(self, cache: Path, features: Features) -> list[Dataset]:
+        if self.logs.tables:
+            return [table.dataset(features, self.logs.same_machine) for table in self.logs.tables]
         stores = list(map(DatasetFolder, self.logs.stored or [self.path(cache)]))
         for store in stores:
             features = store.offered(features)
-        data = Dataset.join([each for store in stores for each in store.stream(features, self.logs.same_machine)])
+        return [each for store in stores for each in store.stream(features, self.logs.same_machine)]
+
+    def load(self, cache: Path, features: Features) -> Dataset:
+        data = Dataset.join(self._parts(cache, features))
         if self.logs.networks:
             return data.without(self.logs.networks)[self.held_out]
         return data.select(data.held_out(*self.split) == self.held_out) if self.split else data
@@ -120,7 +127,8 @@ class Job:
     def needs(self) -> list[Subset]:
         """What must be featurised before it runs."""
         trains = self.method == "xgboost" or (self.method == "network" and self.model() is None)
-        return [self.train] * trains + ([self.test] if self.test else [])
+        read = [self.train] * trains + ([self.test] if self.test else [])
+        return [each for each in read if not each.logs.tables]
 
 
 def waves(jobs: Iterable[Job]) -> list[list[Job]]:

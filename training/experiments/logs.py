@@ -10,6 +10,7 @@ from costmodel.config import shipped
 from costmodel.datasets.disk.store import DatasetFolder, Stamp
 from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder
 from costmodel.datasets.networks import held_networks, network_files
+from costmodel.datasets.timings import Table, tables_among
 from costmodel.errors import CostModelError, log
 from costmodel.files import PathLike, listed
 from costmodel.formats.log import read_log
@@ -19,6 +20,9 @@ from costmodel.hardware.origin import Origin
 from costmodel.model.provenance import kind_of
 from costmodel.training.experiments.jobs import LogSet, digest
 from costmodel.training.experiments.settings import Data, beside
+
+_NEWER = ("epyc-7452", "a100-80gb", "h100", "l40s", "mi250x", "v100-pcie")
+"""The descriptions that the first release lacked."""
 
 
 class ExperimentLogs:
@@ -53,6 +57,8 @@ class ExperimentLogs:
             if both := sum(Path(path).resolve() in trained for path in paths):
                 log.warning(f"Data set {name!r} tests on {both} logs that it also trains on.")
         hardware = load_hardware(beside(data.hardware, self.root, "hardware")) if data.hardware else None
+        if tables := tuple(tables_among(paths, hardware, data.kernel)):
+            return self._of_tables(name, side, tables)
         stores = [DatasetFolder(Path(path).absolute().parent) for path in paths if is_dataset(path)]
         if stores and len(stores) < len(paths):
             raise CostModelError(f"`{side}` names both logs and featurised data sets. Give one kind.")
@@ -83,6 +89,17 @@ class ExperimentLogs:
         self.sources[key] = paths, {"tasks": tasks, "workloads": self.workloads, "hardware": hardware}
         return LogSet(key, data.same_machine, tuple(store.folder for store in stores), networks)
 
+    def _of_tables(self, name: str, side: str, tables: tuple[Table, ...]) -> LogSet:
+        data = self.sets[name]
+        if data.split == "network":
+            raise CostModelError('Tables of timings belong to no network. Split them by "task" or "machine".')
+        tables = tuple(table.with_kernel() for table in tables)
+        content = hashlib.sha256(bytes.fromhex("".join(Stamp.of(table.path).sha256 for table in tables))).hexdigest()
+        key = digest(content, [(table.hardware, table.definition()) for table in tables], data.same_machine)
+        self.described.setdefault(name, {})[side] = {"files": len(tables), "sha256": content}
+        self.sources[key] = [table.path for table in tables], {}
+        return LogSet(key, data.same_machine, tables=tables)
+
 
 def _targets(paths: Sequence[str]) -> list[str]:
     """The target of the first record in each folder."""
@@ -98,7 +115,7 @@ def _machines(paths: Sequence[str]) -> list[Hardware]:
     if set(names) <= set(known):
         return found + list(map(load_hardware, names))
     # A target's -model may name any of them. Newer descriptions count only if one does, so finished runs stay valid.
-    first = [as_first_shipped(name) for name in known if name != "epyc-7452"]
+    first = [as_first_shipped(name) for name in known if name not in _NEWER]
     records = (
         record
         for path in paths

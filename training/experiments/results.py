@@ -11,8 +11,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from costmodel import __version__
+from costmodel.files import inert
 from costmodel.training.experiments.plan import Grid, Plan, variant_settings
-from costmodel.training.metrics import METRICS
+from costmodel.training.metrics import METRICS, TUNER_METRICS
 
 VERSION = 1
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "rax", "numpy", "xgboost", "xgboost-cpu")
@@ -43,6 +44,10 @@ def spelled(figure: dict[str, Any], sign: str = "") -> str:
     )
 
 
+def _tuner_metrics(runs: list[dict[str, Any]]) -> list[str]:
+    return [name for name in TUNER_METRICS if all(run.get(name) is not None for run in runs)]
+
+
 def summary(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A row for each data set and variant, over its seeds."""
     cells: dict[tuple[str, str], list[dict[str, Any]]] = {}
@@ -50,7 +55,7 @@ def summary(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
         cells.setdefault((run["data"], run["variant"]), []).append(run)
     return [
         {"data": data, "variant": variant, "seeds": [run["seed"] for run in own]}
-        | {name: estimate([run[name] for run in own]) for name in (*METRICS, "train_seconds")}
+        | {name: estimate([run[name] for run in own]) for name in (*METRICS, *_tuner_metrics(own), "train_seconds")}
         | {
             name: {k: estimate([run[name][k] for run in own]) for k in ks}
             for name, ks in WEIGHTED.items()
@@ -61,7 +66,14 @@ def summary(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def tables(found: dict[str, Any], data: str | None = None) -> Iterator[tuple[str, list[str], list[list[Any]]]]:
-    """The weighted scores and the comparisons, of one data set or of all: each table's title, columns and rows."""
+    """The further scores and the comparisons, of one data set or of all: each table's title, columns and rows."""
+    if tuned := [row for row in found["summary"] if _tuner_metrics([row]) and data in (None, row["data"])]:
+        shown = _tuner_metrics(tuned)
+        yield (
+            "What a tuner meets: pairwise within twice the best time, and top-5 where failed configurations count",
+            ["data", "variant", *shown],
+            [[row["data"], row["variant"], *(spelled(row[name]) for name in shown)] for row in tuned],
+        )
     weighted = [row for row in found["summary"] if "tlp" in row and data in (None, row["data"])]
     if weighted:
         scores = [(name, k) for name, ks in WEIGHTED.items() for k in ks]
@@ -122,11 +134,7 @@ def gathered(plan: Plan, grid: Grid, data: dict[str, Any]) -> dict[str, Any]:
 def as_csv(runs: list[dict[str, Any]]) -> str:
     text = io.StringIO()
     more = [(name, k) for name, ks in WEIGHTED.items() for k in ks if any(name in run for run in runs)]
-    rows = [[_inert(run[name]) for name in _COLUMNS] + [run.get(name, {}).get(k) for name, k in more] for run in runs]
-    csv.writer(text).writerows([[*_COLUMNS, *map("_".join, more)], *rows])
+    columns = [*_COLUMNS, *(name for name in TUNER_METRICS if any(name in run for run in runs))]
+    rows = [[inert(run.get(name)) for name in columns] + [run.get(name, {}).get(k) for name, k in more] for run in runs]
+    csv.writer(text).writerows([[*columns, *map("_".join, more)], *rows])
     return text.getvalue()
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would take some texts for formulas; an apostrophe keeps them text."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

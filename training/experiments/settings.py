@@ -1,6 +1,7 @@
 """Experiment configs: the TOML files of `configs/experiments`."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,7 +10,10 @@ from msgspec.structs import replace
 
 from costmodel import config, files
 from costmodel.config import Config
+from costmodel.datasets.logs.paths import find_logs
+from costmodel.datasets.timings import is_table
 from costmodel.errors import CostModelError, suggestion
+from costmodel.features.sets import Features
 from costmodel.training.experiments.trees import Trees
 from costmodel.training.recipe import Recipe, load_recipe
 
@@ -35,6 +39,7 @@ class Data(Config, frozen=True, kw_only=True):
     split_seed: _Seed = 0
     tasks: _Paths = ()
     hardware: str | None = None
+    kernel: str | None = None
     same_machine: bool = False
     per_folder: bool = False
 
@@ -96,8 +101,20 @@ def load_experiment(path: Path, root: Path | None = None) -> tuple[Experiment, d
                 f"{path}: data set {name!r}: give `train` and `test`, or else `logs` with a `split`. "
                 "Each may be a list file instead: `train_list`, `test_list`, `logs_list`."
             )
-    recipes = {name: _recipe(experiment, name, path) for name in experiment.variants}
+    tabled = {name for name, data in experiment.data.items() if _of_tables(data, root or path.parent)}
+    recipes = {name: _recipe(experiment, name, path, tabled) for name in experiment.variants}
     return _by_folder(experiment, path, root) if root else experiment, recipes
+
+
+def _of_tables(data: Data, root: Path) -> bool:
+    """Whether a data set holds Triton's timings. One that is not at hand is reported when it is needed."""
+    named = [root / each for each in (*files.listed(data.train), *files.listed(data.logs))]
+    lists = [root / each for each in (*files.listed(data.train_list), *files.listed(data.logs_list))]
+    if data.kernel or any(map(is_table, named)):
+        return True
+    with suppress(CostModelError):
+        return any(map(is_table, find_logs(named, lists)[:1]))
+    return False
 
 
 def _by_folder(experiment: Experiment, path: Path, root: Path) -> Experiment:
@@ -122,7 +139,8 @@ def _by_folder(experiment: Experiment, path: Path, root: Path) -> Experiment:
     )
 
 
-def _recipe(experiment: Experiment, name: str, path: Path, waiting: tuple[str, ...] = ()) -> Recipe:
+def _recipe(experiment: Experiment, name: str, path: Path, tabled: set[str], waiting: tuple[str, ...] = ()) -> Recipe:
+    """`tabled` names the data sets of Triton's timings."""
     variant, where = experiment.variants[name], f"{path}: variant {name!r}"
     start = variant.init
     for data in (*(variant.data or ()), *([start.data] if start else ())):
@@ -135,6 +153,8 @@ def _recipe(experiment: Experiment, name: str, path: Path, waiting: tuple[str, .
         base = load_recipe(beside(source, path.parent, "recipes")) if source else Recipe()
     except CostModelError as error:
         raise CostModelError(f"{where}: {error}") from error
+    if tabled >= set(variant.data or experiment.data):
+        base = base.for_blocks() if source else Recipe(features=Features(sets=("triton_basic",)))
     table = msgspec.to_builtins(base)
     table |= {key: table[key] | getattr(variant, key) for key in _TABLES}
     recipe = config.convert(Recipe, table, str(path), files.read_text(path))
@@ -148,7 +168,7 @@ def _recipe(experiment: Experiment, name: str, path: Path, waiting: tuple[str, .
         raise CostModelError(f"{where}: cannot start from {start.variant!r}. Name a network that is trained before it.")
     if variant.features or variant.network:
         raise CostModelError(f"{where}: fine-tuning keeps the first model's `features` and `network`. Remove them.")
-    first = _recipe(experiment, start.variant, path, (*waiting, name))
+    first = _recipe(experiment, start.variant, path, tabled, (*waiting, name))
     return replace(recipe, features=first.features, network=first.network)
 
 

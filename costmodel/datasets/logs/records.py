@@ -57,8 +57,6 @@ def schedule_of(log: PathLike, record: Record, catalog: Catalog) -> Schedule:
 
 def chosen_records(path: PathLike, lines: Sequence[int], catalog: Catalog) -> list[tuple[str, Schedule, float | None]]:
     """The name, schedule and milliseconds of one or two lines of a log, or else of its fastest record."""
-    if len(lines) > 2:
-        raise CostModelError(f"{len(lines)} lines were given. Give one --line to explain, or two to compare.")
     check_ansor(path)
     timed = [each for each in read_log(path, skip=(lambda _: None) if lines else logger.warning) if each.time > 0]
     if not (lines or timed):

@@ -16,8 +16,6 @@ from costmodel.schedule.blocks.program import WHOLE, BlockProgram
 
 ALIGNMENT = 16
 """Triton specialises on integer arguments that are multiples of this."""
-LEAST_DOT = 16
-"""The least side of a `tl.dot`."""
 _POWERS = [2**n for n in range(21)]
 
 
@@ -109,6 +107,12 @@ def structure(sketch: BlockProgram) -> str:
         + " in a loop" * store.in_loop
         for store, accesses in stages
     )
+
+
+def dot_axes(sketch: BlockProgram) -> set[str]:
+    """The axes of the stages that are matrix products."""
+    lowered = _Lowering(sketch)
+    return {axis.name for op in sketch.stages if lowered.store(op).dot for axis in op.axis + op.reduce_axis}
 
 
 def _uncast(node: Expr) -> Expr:

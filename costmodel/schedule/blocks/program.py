@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -80,9 +81,9 @@ class BlockProgram:
         self._check_axes()
 
     def _check_axes(self) -> None:
-        for axis in (axis for op in self.stages for axis in op.axis + op.reduce_axis):
-            if axis.extent != self.axes[axis.name].extent:
-                raise CostModelError(f"{self.name}: two axes named {axis.name!r} differ in extent. Rename one.")
+        for each in (axis for op in self.stages for axis in op.axis + op.reduce_axis):
+            if each.extent != self.axes[each.name].extent:
+                raise CostModelError(f"{self.name}: two axes named {each.name!r} differ in extent. Rename one.")
         for axis, size in self.blocks.items():
             if axis not in self.axes:
                 raise CostModelError(f"{self.name} has no axis {axis!r}. {suggestion(str(axis), self.axes)}")
@@ -121,8 +122,9 @@ class BlockProgram:
 
     def renamed(self, name: str, /, **names: str) -> "BlockProgram":
         """The same kernel under another name, and with other names for some knobs: `BLOCK_SIZE_M="BM"`."""
-        for old in names.keys() - self.knobs:
-            raise CostModelError(f"{self.name} has no knob {old!r}. {suggestion(old, self.knobs)}")
+        self.check_names(names)
+        for launch in names.keys() & LAUNCH.keys():
+            raise CostModelError(f"{launch} is Triton's own name, and cannot be changed. Leave it out.")
         spelling = {declared: names.get(knob, knob) for declared, knob in zip(self.declared, self.knobs)}
         DEFINED[name] = self._changed(name, spelling, self.dtype)
         return DEFINED[name]
@@ -130,6 +132,7 @@ class BlockProgram:
     def typed(self, dtype: Any) -> "BlockProgram":
         """The same kernel on tensors of another type, such as `torch.bfloat16`, if its function takes a `dtype`."""
         text = str(dtype).removeprefix("torch.")
+        text = re.sub("^fp", "float", re.sub("^bf(?=16)", "bfloat", text))  # as Triton spells them
         text = "int8" if text.startswith("float8") else text  # only the width counts
         if not self.dtype or not dtype or text == self.dtype:
             return self
@@ -137,6 +140,10 @@ class BlockProgram:
             bytes_of(text)
             self._typed[text] = self._changed(self.name, self._spelling, text)
         return self._typed[text]
+
+    def check_names(self, values: Mapping[str, Any]) -> None:
+        for name in values.keys() - self.knobs:
+            raise CostModelError(f"{self.name} has no knob {name!r}. {suggestion(str(name), self.knobs)}")
 
     def checked(self, values: Mapping[str, Any], names: tuple[str, ...]) -> tuple[int, ...]:
         """The values of some knobs, in order. A shape's are at least 1, and a configuration's at least 0."""
@@ -155,8 +162,7 @@ class BlockProgram:
 
     def schedule(self, **values: int) -> "BlockSchedule":
         """This kernel with a shape and a configuration."""
-        for name in values.keys() - self.knobs:
-            raise CostModelError(f"{self.name} has no knob {name!r}. {suggestion(name, self.knobs)}")
+        self.check_names(values)
         return BlockSchedule(self, self.checked(values, self.knobs))
 
     def key(self, shape: Any) -> str:

@@ -1,0 +1,91 @@
+"""Real Triton kernels of the three shipped block programs, and a driver that compiles for a GPU which is not there."""
+
+from types import SimpleNamespace
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+
+@triton.jit
+def matmul(
+    a, b, c, M, N, K,
+    BLOCK_SIZE_M: tl.constexpr, BLOCK_SIZE_N: tl.constexpr, BLOCK_SIZE_K: tl.constexpr, GROUP_SIZE_M: tl.constexpr,
+):  # fmt: skip
+    in_group = GROUP_SIZE_M * tl.cdiv(N, BLOCK_SIZE_N)
+    first, place = tl.program_id(0) // in_group * GROUP_SIZE_M, tl.program_id(0) % in_group
+    height = min(tl.cdiv(M, BLOCK_SIZE_M) - first, GROUP_SIZE_M)
+    m = (first + place % height) * BLOCK_SIZE_M + tl.arange(0, BLOCK_SIZE_M)
+    n = place // height * BLOCK_SIZE_N + tl.arange(0, BLOCK_SIZE_N)
+    k = tl.arange(0, BLOCK_SIZE_K)
+    left, right = a + (m % M)[:, None] * K + k[None, :], b + k[:, None] * N + (n % N)[None, :]
+    total = tl.zeros((BLOCK_SIZE_M, BLOCK_SIZE_N), tl.float32)
+    for step in range(tl.cdiv(K, BLOCK_SIZE_K)):
+        inside = k < K - step * BLOCK_SIZE_K
+        total = tl.dot(tl.load(left, inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0), total)
+        left, right = left + BLOCK_SIZE_K, right + BLOCK_SIZE_K * N
+    tl.store(c + m[:, None] * N + n[None, :], total.to(c.dtype.element_ty), (m[:, None] < M) & (n[None, :] < N))
+
+
+@triton.jit
+def attention(q, k, v, out, Z, H, N_CTX, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    head, d = tl.program_id(1) * N_CTX * HEAD_DIM, tl.arange(0, HEAD_DIM)[None, :]
+    own = head + (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None] * HEAD_DIM + d
+    queries, result = tl.load(q + own), tl.zeros((BLOCK_M, HEAD_DIM), tl.float32)
+    top, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    for start in range(0, N_CTX, BLOCK_N):
+        at = head + (start + tl.arange(0, BLOCK_N))[:, None] * HEAD_DIM + d
+        qk = tl.dot(queries, tl.trans(tl.load(k + at)))
+        higher = tl.maximum(top, tl.max(qk, 1))
+        p, fade = tl.exp(qk - higher[:, None]), tl.exp(top - higher)
+        result = tl.dot(p.to(tl.float16), tl.load(v + at), result * fade[:, None])
+        top, total = higher, total * fade + tl.sum(p, 1)
+    tl.store(out + own, (result / total[:, None]).to(tl.float16))
+
+
+class Driver:
+    """It loads and launches nothing, and notes each launch's compiled kernel."""
+
+    def __init__(self, name, backend, arch, cores=100, shared=1 << 20):
+        warp = 64 if backend == "hip" else 32
+        self.target, self.launched = GPUTarget(backend, arch, warp), []
+        properties = {"max_shared_mem": shared, "multiprocessor_count": cores, "warpSize": warp}
+        properties |= {"sm_clock_rate": 1_700_000, "mem_clock_rate": 1_500_000, "mem_bus_width": 4096}
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: properties,
+            load_binary=lambda *_: (None, None, 64, 0, 1024),
+            unload_module=lambda _: None,
+        )
+        self.interface = SimpleNamespace(get_device_properties=lambda device: SimpleNamespace(name=name))
+
+    def launcher_cls(self, source, metadata):
+        return lambda *_: self.launched.append(metadata)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+    def get_device_interface(self):
+        return self.interface
+
+
+class Tensor:
+    """As much of a tensor as a launch reads."""
+
+    def __init__(self, dtype="float16"):
+        self.dtype = dtype
+
+    def data_ptr(self):
+        return 256
+
+
+def use(driver, *kernels):
+    triton.runtime.driver.set_active(driver)
+    for kernel in (matmul, attention, *kernels):
+        kernel.device_caches.clear()
+    return driver
