@@ -3,6 +3,7 @@
 python benchmarks/search.py adam [CASE...]       Adam on `relaxed_score`, beside 100,000 random tilings
 python benchmarks/search.py default [CASE...]    `find_schedules`, beside 100,000 random tilings of the sketch it picks
 python benchmarks/search.py ablation [CASE...]   the default with its gradient replaced, and the others, at equal time
+python benchmarks/search.py plot                 draw docs/relaxed.svg
 
 A case is a workload's name, with `gpu_` before it for a V100. Each prints a line of JSON, of means over the seeds.
 """
@@ -11,6 +12,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,6 +23,7 @@ import numpy as np
 import optax
 
 import costmodel
+from costmodel import files
 from costmodel.search import methods, objective
 
 RANDOM = 100_000
@@ -114,6 +117,28 @@ def ablation(case: Case, seeds: int, evaluations: int = methods.EVALUATIONS) -> 
     return {name: {"score": score, "error": error, "seconds": spent} for name, score, error, spent in columns}
 
 
+def plot(path: Path) -> None:
+    sketch = costmodel.Sketch(costmodel.workload("matmul", n=96, m=128, k=64))
+    (i0, i1), (j0, j1), (k0, k1) = (sketch.split(loop, None) for loop in sketch.loops("matmul"))
+    sketch.reorder(i0, j0, k0, k1, i1, j1)
+    sketch.parallel(i0)
+    sketch.vectorize(j1)
+    model, rows = costmodel.load_model("x86"), np.arange(8, 8 * 48 + 1) / 8
+    knobs = np.c_[rows, np.full(len(rows), 16), np.full(len(rows), 8)]
+    exact, relaxed = (np.asarray(score(sketch, knobs)) for score in (model.score, model.relaxed_score))
+    whole, divides = rows % 1 == 0, (rows % 1 == 0) & (96 % rows == 0)
+    with files.plotted(path, 7, 3.5) as figure:
+        axes = figure.subplots()
+        axes.plot(rows, exact, color="grey", linewidth=0.8, label="score")
+        axes.plot(rows[whole], exact[whole], ".", color="grey", label="score at an integer")
+        axes.plot(rows, relaxed, color="C0", label="relaxed_score")
+        axes.plot(rows[divides], exact[divides], "o", color="C0", label="a tile that divides 96")
+        axes.set(xscale="log", xlabel="rows in a tile", ylabel="score of x86", title="matmul 96x128x64")
+        axes.set_xticks(rows[divides], [f"{size:g}" for size in rows[divides]])
+        axes.minorticks_off()
+        axes.legend()
+
+
 def rounded(value: Any) -> Any:
     return {key: rounded(each) for key, each in value.items()} if isinstance(value, dict) else round(float(value), 3)
 
@@ -122,10 +147,12 @@ def main() -> None:
     modes = {"adam": (adam, 3, NAMES), "default": (default, 3, NAMES)}
     modes["ablation"] = (ablation, 10, [*peer.WORKLOADS, "conv2d_2", "gpu_matmul", "gpu_conv2d"])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("mode", choices=modes)
+    parser.add_argument("mode", choices=[*modes, "plot"])
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--seeds", type=int)
     options = parser.parse_args()
+    if options.mode == "plot":
+        return plot(Path(__file__).parents[1] / "docs" / "relaxed.svg")
     measure, seeds, names = modes[options.mode]
     for name in options.cases or names:
         print(json.dumps({"case": name} | rounded(measure(Case(name), options.seeds or seeds))), flush=True)

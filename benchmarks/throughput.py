@@ -61,8 +61,7 @@ def sample_and_score(operator: str, seeds: int) -> list[float]:
 
 def search(name: str, path: str, seeds: int) -> list[float]:
     """Evaluations a second. The first search compiles; each later one samples and lowers afresh."""
-    from costmodel.search.methods import random_search
-    from costmodel.search.methods import METHODS
+    from costmodel.search.methods import METHODS, random_search
 
     model, hardware, rates, spent = costmodel.load_model(path), costmodel.load_hardware("epyc-zen3"), [], []
 

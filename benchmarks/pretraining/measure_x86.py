@@ -21,7 +21,8 @@ import numpy as np
 
 import costmodel as cm
 from costmodel.hardware.origin import description
-from costmodel.search.evolution import mutated
+from costmodel.search import moves
+from costmodel.search.sketching.knobs import domain_of
 
 FAMILIES = (
     *("matmul", "conv2d", "depthwise_conv2d", "batch_matmul", "softmax", "dense", "conv2d", "pool2d"),
@@ -89,6 +90,10 @@ def uneven(schedule: cm.Schedule, rng: np.random.Generator) -> cm.Schedule:
         at = rng.choice(tiles)
         knobs[at] = int(np.clip(round(knobs[at] * rng.choice([0.625, 0.75, 1.25, 1.5])), 2, 64))
     return schedule.sketch.schedule(knobs)
+
+
+def mutated(schedule: cm.Schedule, rng: np.random.Generator) -> cm.Schedule:
+    return schedule.sketch.schedule(moves.mutated(domain_of(schedule.sketch), np.array([schedule.knobs]), rng)[0])
 
 
 def schedules_of(graph: cm.Graph, machine: cm.Hardware, options: Any, rng: np.random.Generator) -> list[cm.Schedule]:

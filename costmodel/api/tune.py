@@ -25,6 +25,7 @@ from costmodel.search.objective import Objective
 from costmodel.search.sketching.cpu import optional_packing
 from costmodel.search.sketching.rules import Rule
 from costmodel.search.sketching.space import Space
+from costmodel.search.tuning.baseline import BASELINES, baseline_of
 from costmodel.search.tuning.jobs import Packing, TaskSources, plan
 from costmodel.search.tuning.journal import Journal
 from costmodel.search.tuning.results import OPENINGS, Tuning, all_failed, kernel_name, result_of, write_result
@@ -51,6 +52,8 @@ def tune(
     plugins: Paths = None,
 ) -> Tuning:
     """Tune a graph, several, or a network's task file, until `trials` schedules have been measured in all.
+
+    On a CPU the unscheduled program is timed first. It is no trial, but it is the result if no trial beats it.
 
     With an `output` folder, each trial goes to its log at once, the trials already there count, and the kernels are
     written beside it. With no trials the result is the model's best guess, and nothing is built. Kernels are checked
@@ -97,11 +100,13 @@ def tune(
             log.warning(
                 "%s: %d records are of another task, machine or packing, and do not count.", journal.path, others
             )
+        earlier = Journal(folder and folder / BASELINES)
+        baselines = [baseline_of(task, objective, earlier, timer if tuner.trials < trials else None) for task in progress]
         if timer:
             tuner.run(trials, journal, timer)
         if trials and not any(task.fastest(1) or task.barred for task in progress):
             raise CostModelError(all_failed(progress))
-        results = [result_of(tuner, task, name) for task, name in zip(progress, names)]
+        results = [result_of(tuner, *each) for each in zip(progress, names, baselines)]
         for result, place in zip(results, places):
             write_result(result, place, machine)
     return Tuning(results, objective.model, time.perf_counter() - start)

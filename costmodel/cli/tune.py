@@ -17,6 +17,8 @@ from costmodel.graph.workloads.labels import task_label
 from costmodel.plugins import load_plugins
 from costmodel.workers import share_gpu
 
+_COMPARED = ("baseline_ms", "share_of_peak")
+
 
 def command(
     what: What,
@@ -58,26 +60,39 @@ def command(
     result = costmodel.tune(
         sources, trials, output, hardware=hardware, target=target, runner=runner, seed=seed, **settings
     )
-    rows = [(t.name, t.schedule.sketch.graph.key, t.weight, len(t.records), t.best_ms) for t in result.tasks]
-    guesses = [
-        {name: getattr(task, name) for name in ("predicted_ms", "low_ms", "high_ms") if task.predicted_ms}
-        for task in result.tasks
-    ]
     if json:
-        names = ("name", "key", "weight", "trials", "best_ms")
-        tasks = [dict(zip(names, row)) | guess for row, guess in zip(rows, guesses)]
-        emit({"best_ms": result.best_ms, "trials": result.trials, "seconds": result.seconds, "tasks": tasks})
+        totals = {name: getattr(result, name) for name in ("best_ms", "trials", "seconds", *_COMPARED)}
+        emit(totals | {"tasks": [_described(task) for task in result.tasks]})
     else:
         if output is None:
             say("\n".join(task.schedule.python() for task in result.tasks))
-        shown = [
-            (name, task_label(key, task.schedule.sketch.graph), *rest, *[predicted(guess)] * any(guesses))
-            for (name, key, *rest), task, guess in zip(rows, result.tasks, guesses)
-        ]
-        table(["kernel", "task", "weight", "trials", "best ms", *[PREDICTED] * any(guesses)], shown)
-        best = "not measured" if result.best_ms is None else f"{result.best_ms:.4g}"
-        say(f"best_ms: {best}\ntrials: {result.trials}\nseconds: {result.seconds:.1f}")
+        _report(result)
     if save_model:
         result.model.save(save_model)
     if plot:
         result.plot(plot)
+
+
+def _described(task: Any) -> dict[str, Any]:
+    row = {"name": task.name, "key": task.schedule.sketch.graph.key, "weight": task.weight, "trials": len(task.records)}
+    guess = [name for name in ("predicted_ms", "low_ms", "high_ms") if task.predicted_ms]
+    return row | {name: getattr(task, name) for name in ("best_ms", *_COMPARED, *guess)}
+
+
+def _report(result: Any) -> None:
+    rows = [_described(task) for task in result.tasks]
+    columns = {
+        "kernel": [row["name"] for row in rows],
+        "task": [task_label(row["key"], task.schedule.sketch.graph) for row, task in zip(rows, result.tasks)],
+        **{name.replace("_", " "): [row[name] for row in rows] for name in ("weight", "trials", "best_ms")},
+    }
+    if any(row["best_ms"] for row in rows):
+        columns["unscheduled ms"] = [row["baseline_ms"] for row in rows]
+        columns["% of peak"] = [row["best_ms"] and round(100 * row["share_of_peak"], 1) for row in rows]
+    if any("predicted_ms" in row for row in rows):
+        columns[PREDICTED] = [predicted(row) for row in rows]
+    table(list(columns), zip(*columns.values()))
+    if result.baseline_ms:
+        say(f"baseline_ms: {result.baseline_ms:.4g}")
+    best = "not measured" if result.best_ms is None else f"{result.best_ms:.4g}"
+    say(f"best_ms: {best}\ntrials: {result.trials}\nseconds: {result.seconds:.1f}")

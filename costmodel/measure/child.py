@@ -38,10 +38,10 @@ class Child:
         )
 
     def ask(self, job: dict[str, Any], patience: float) -> dict[str, Any]:
-        """The reply to a job: `costs`, or an `error` with its `message`."""
+        """The reply to a job: the `seconds` a call, or an `error` with its `message`."""
         self.start()
         process, line, answered = self._process, b"", True
-        self._served += 1
+        self._served += "calls" not in job
         try:
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.write(json.dumps(job).encode() + b"\n")
@@ -51,7 +51,7 @@ class Child:
             if answered and not line:
                 process.wait(patience)
         finally:
-            if not line.startswith(b'{"costs"'):
+            if not line.startswith(b'{"seconds"'):
                 self.stop()
         if line.endswith(b"\n"):
             return json.loads(line)

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import math
+import statistics
 import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +32,10 @@ from costmodel.measure.timing import BatchRunner
 from costmodel.schedule.sketch import Schedule
 
 _KEPT_GRAPHS = 32
+_TURNS = 6
+"""The pieces into which one repeat is cut."""
+_GROUP_SECONDS = 3.0
+"""Kernels that take about so long in all are timed together. It is the timing that an interruption wastes."""
 _SETTLE_SECONDS = 0.15
 """How long the threads of NumPy's BLAS may spin after their work, which would halve a kernel's speed."""
 
@@ -40,12 +46,25 @@ class _Built(NamedTuple):
     seconds: float
 
 
-class CRunner(BatchRunner):
-    """Builds kernels on `jobs` cores, then checks and times them one at a time in a child process.
+@dataclass(eq=False)
+class _Entry:
+    """A kernel that is being timed. `estimate` is its seconds a call, and `seconds` the wall time spent on it."""
 
-    Each of `repeats` calls the kernel for about `repeat_seconds`. A kernel that is `cutoff` times slower than the best
-    one of its graph so far gets one repeat. `timeout` bounds one call, and `build_timeout` one compilation.
-    Kernels run on `inputs`, and on random arrays where that gives none.
+    graph: Graph
+    job: dict[str, Any]
+    seconds: float
+    estimate: float = 0.0
+    running: bool = True
+    costs: list[float] = field(default_factory=list)
+    failure: dict[str, Any] = field(default_factory=dict)
+
+
+class CRunner(BatchRunner):
+    """Builds kernels on `jobs` cores, then checks and times them in a child process.
+
+    Each of `repeats` calls the kernel for about `repeat_seconds`, in turns with the batch's other kernels. One that is
+    `cutoff` times slower than the best of its graph so far gets one repeat. `timeout` bounds one call, and
+    `build_timeout` one compilation. Kernels run on `inputs`, and on random arrays where that gives none.
 
     >>> import costmodel
     >>> graph = costmodel.workload("matmul", n=8, m=8, k=8)
@@ -98,8 +117,19 @@ class CRunner(BatchRunner):
                 self._reference(graph)
         with ThreadPoolExecutor(self.jobs) as pool:
             builds = list(pool.map(self._build, schedules, [self._path(".so") for _ in schedules]))
-        for schedule, built in zip(schedules, builds):
-            yield built if isinstance(built, Measurement) else self._time(schedule.sketch.graph, built)
+        failures = [built if isinstance(built, Measurement) else None for built in builds]
+        times = self._in_groups([(s.sketch.graph, b) for s, b in zip(schedules, builds) if isinstance(b, _Built)])
+        yield from (failure or next(times) for failure in failures)
+
+    def _in_groups(self, kernels: list[tuple[Graph, _Built]]) -> Iterator[Measurement]:
+        for _, alike in itertools.groupby(kernels, lambda kernel: kernel[0]):
+            group: list[_Entry] = []
+            for kernel in alike:
+                group.append(self._checked(*kernel))
+                if self.repeats * sum(max(entry.estimate, self.repeat_seconds) for entry in group) > _GROUP_SECONDS:
+                    yield from self._timed(group)
+                    group = []
+            yield from self._timed(group)
 
     def _path(self, suffix: str) -> Path:
         self._folder = self._folder or scratch_folder()
@@ -118,23 +148,41 @@ class CRunner(BatchRunner):
             return Measurement((), number, time.perf_counter() - start, str(error))
         return _Built(library, packers, time.perf_counter() - start)
 
-    def _time(self, graph: Graph, built: _Built) -> Measurement:
-        start, best = time.perf_counter(), self._best.get(graph, math.inf)
-        job = self._reference(graph) | {
-            "library": str(built.library),
-            "packers": built.packers,
-            "repeats": self.repeats,
-            "repeat_seconds": self.repeat_seconds,
-            "timeout": self.timeout,
-            "hopeless": best * self.cutoff,
-        }
+    def _checked(self, graph: Graph, built: _Built) -> _Entry:
+        job = {"library": str(built.library), "packers": built.packers, "timeout": self.timeout}
+        entry = _Entry(graph, job | {"repeat_seconds": self.repeat_seconds}, built.seconds)
+        entry.estimate = self._ask(entry)
+        if entry.estimate > max(self._best.get(graph, math.inf) * self.cutoff, 5 * self.repeat_seconds):
+            entry.costs, entry.running = [entry.estimate], False
+        return entry
+
+    def _ask(self, entry: _Entry, **calls: int) -> float:
+        start, job = time.perf_counter(), self._reference(entry.graph) | entry.job | calls
         time.sleep(max(self._settled - time.perf_counter(), 0))
-        reply = self._child.ask(job, 60 + (self.repeats + 2) * (self.timeout + 4 * self.repeat_seconds))
-        built.library.unlink(missing_ok=True)
-        costs = tuple(reply.get("costs", ()))
-        self._best[graph] = min([best, *costs])
-        seconds = built.seconds + time.perf_counter() - start
-        return Measurement(costs, reply.get("error", 0), seconds, reply.get("message", ""))
+        reply = self._child.ask(job, 60 + 3 * (self.timeout + 4 * self.repeat_seconds))
+        entry.seconds += time.perf_counter() - start
+        if "error" in reply:
+            entry.failure, entry.running = reply, False
+        return reply.get("seconds", 0.0)
+
+    def _timed(self, group: list[_Entry]) -> Iterator[Measurement]:
+        """The kernels take short turns, so that a machine whose speed drifts is the same machine to all of them."""
+        for _ in range(self.repeats):
+            turns: dict[_Entry, list[float]] = {entry: [] for entry in group if entry.running}
+            for turn, entry in itertools.product(range(_TURNS), turns):
+                count = int(np.clip(self.repeat_seconds / max(entry.estimate, 1e-9), 1, _TURNS))
+                if entry.running and turn * count % _TURNS < count:
+                    calls = max(round(self.repeat_seconds / count / entry.estimate), 1)
+                    turns[entry].append(self._ask(entry, calls=calls, warm_up=int(count > 2) + calls // 8))
+            for entry in (entry for entry in turns if entry.running):
+                entry.costs.append(statistics.fmean(turns[entry]))
+                entry.estimate = min(entry.costs)
+                self._best[entry.graph] = min(self._best.get(entry.graph, math.inf), entry.estimate)
+            for entry in turns:
+                entry.running = entry.running and entry.estimate <= self._best[entry.graph] * self.cutoff
+        for entry in group:
+            Path(entry.job["library"]).unlink(missing_ok=True)
+            yield Measurement(() if entry.failure else tuple(entry.costs), seconds=entry.seconds, **entry.failure)
 
     def _reference(self, graph: Graph) -> dict[str, Any]:
         """The files of a graph's inputs and right outputs, made on first use."""

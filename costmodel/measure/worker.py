@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -61,19 +61,19 @@ def _arrays(files: tuple[tuple[str, str, tuple[int, ...]], ...]) -> list[np.ndar
     return arrays
 
 
+@lru_cache(maxsize=1)
+def _outputs(files: tuple[tuple[str, str, tuple[int, ...]], ...]) -> list[np.ndarray]:
+    return [aligned(array.shape, array.dtype) for array in _arrays(files)]
+
+
 def _measure(job: dict[str, Any]) -> dict[str, Any]:
-    inputs, expected = (
-        list(_arrays(tuple((path, dtype, tuple(shape)) for path, dtype, shape in job[key])))
-        for key in ("inputs", "outputs")
-    )
+    """With no `calls`, check the kernel and estimate its time. Else time so many calls, after `warm_up` more."""
+    files = [tuple((path, dtype, tuple(shape)) for path, dtype, shape in job[key]) for key in ("inputs", "outputs")]
+    inputs, expected, outputs = list(_arrays(files[0])), _arrays(files[1]), _outputs(files[1])
     library = ctypes.CDLL(job["library"])
     for position, function, size in job["packers"]:
         plain, inputs[position] = inputs[position], aligned((size,), inputs[position].dtype)
         library[function](*pointers([plain, inputs[position]]))
-    outputs = [aligned(array.shape, array.dtype) for array in expected]
-    blocks: list[Any] = [output.base for output in outputs]
-    for block in blocks:
-        block[:] = _POISON
     kernel, arguments = library["kernel"], pointers(inputs + outputs)
 
     def run(number: int) -> float:
@@ -85,29 +85,24 @@ def _measure(job: dict[str, Any]) -> dict[str, Any]:
                 raise MemoryError("the kernel could not allocate its buffers")
         seconds = time.perf_counter() - start
         signal.setitimer(signal.ITIMER_REAL, 0)
-        return seconds / number
+        return seconds / max(number, 1)
 
-    first = run(1)
+    if "calls" in job:
+        run(job["warm_up"])
+        return {"seconds": run(job["calls"])}
+    blocks: list[Any] = [output.base for output in outputs]
+    for block in blocks:
+        block[:] = _POISON
+    estimate, number = run(1), 1
     for n, (output, truth, block) in enumerate(zip(outputs, expected, blocks)):
         start = output.ctypes.data - block.ctypes.data
         if (block[:start] != _POISON).any() or (block[start + output.nbytes :] != _POISON).any():
             return {"error": WRONG_ANSWER, "message": f"the kernel wrote outside output {n}"}
         if message := mismatch(output, truth, job["tolerance"]):
             return {"error": WRONG_ANSWER, "message": f"output {n}: {message}"}
-    return {"costs": _time(run, first, job["repeats"], job["repeat_seconds"], job["hopeless"])}
-
-
-def _time(run: Callable[[int], float], first: float, repeats: int, seconds: float, hopeless: float) -> list[float]:
-    """The checked run and a short one warm up. A kernel slower than `hopeless` is not repeated."""
-    if first > max(hopeless, 5 * seconds):
-        return [first]
-    estimate, number = first, 1
-    while first < seconds and (estimate := run(number)) * number < seconds / 8:
+    while estimate < job["repeat_seconds"] and (estimate := run(number)) * number < job["repeat_seconds"] / 16:
         number *= 4
-    costs: list[float] = []
-    while len(costs) < repeats and not (costs and min(costs) > hopeless):
-        costs.append(run(max(round(seconds / min([estimate, *costs])), 1)))
-    return costs
+    return {"seconds": estimate}
 
 
 def main() -> None:

@@ -24,7 +24,9 @@ from costmodel.search.sketching.space import Given, Space
 
 Method = Callable[[Pool], None]
 DEFAULT = "hybrid"
-EVALUATIONS = 24576
+EVALUATIONS = 16384
+_SEARCHES = 16
+"""A program that calls `find_schedules` is taken to call it about so often."""
 _DRAWN_AT_ONCE = 1 << 17
 
 
@@ -89,7 +91,7 @@ def find_schedules(
     else:
         space = Given([what] if isinstance(what, Sketch) else what)
     search = method_named(method)
-    objective = Objective(model, hardware, [space], constraints, evaluations)
+    objective = Objective(model, hardware, [space], constraints, _SEARCHES * evaluations)
     search(pool := Pool(space, objective, evaluations, np.random.default_rng(seed)))
     if not pool.best(1):
         raise pool.failure()

@@ -25,8 +25,8 @@ from costmodel.search.steps import MOVES, ROWS, SLOTS, STEPS, Block, Draws, Trai
 from costmodel.training.loop import trained
 from costmodel.training.recipe import Recipe, Training
 
-_BRIEF = 4096
-"""Up to so many evaluations, optimising the programs would take longer than running them."""
+_BRIEF = {False: 40_000, True: 150_000}
+"""Up to so many evaluations, optimising the program without the gradient, or with it, takes longer than it saves."""
 _DECAY = 0.8
 _FINE_TUNING = Training(
     tasks=4, min_steps=60, epochs=8, max_steps=300, validation=0, checks=1, learning_rate=1e-3, fine_tune_rate=1
@@ -47,7 +47,7 @@ class Start(NamedTuple):
 
 
 class Objective:
-    """Scores and steps blocks for a search. `evaluations` is about how many will be made.
+    """Scores and steps blocks for a search. `evaluations` is about how many this process will make.
 
     The padded sizes are fixed at their first use, from the spaces' typical sketches.
     """
@@ -63,7 +63,7 @@ class Objective:
         for space in spaces:
             check_kind(hardware, space.target)
         self.model = self._start = model
-        self.hardware, self._level = hardware, 2 * (evaluations > _BRIEF)
+        self.hardware, self._levels = hardware, {kind: int(evaluations > most) for kind, most in _BRIEF.items()}
         self._rows: dict[Schedule, np.ndarray] = {}
         self._compiled: set[bool] = set()
         self.margins = lru_cache(maxsize=256)(lambda sketch: Margins(sketch, hardware, constraints))
@@ -132,8 +132,8 @@ class Objective:
         places, lowest = _filled(domain_of(sketch).places(start.knobs), shape), np.full(ROWS, -np.inf, np.float32)
         block = Block._make([_filled(start.knobs, shape, 1), places, places, lowest, np.zeros_like(places), seen])
 
-        model, trails = self.model, []
-        program = partial(jitted(advance, self._level, (0, 1)), model.design, exact_gradient if start.rate else None)
+        model, level, trails = self.model, self._levels[bool(start.rate)], []
+        program = partial(jitted(advance, level, (0, 1)), model.design, exact_gradient if start.rate else None)
         arrays = (model.weights, model.machine(sketch, self.hardware), *self._padded(sketch))
         for first, last in itertools.pairwise(range(start.steps + 1) if margins.names else (0, start.steps)):
             block, trail, scored = program(*arrays, block, draws, margins.penalty(block.knobs), np.int32([first, last]))

@@ -4,6 +4,7 @@ import math
 import os
 import random
 
+import numpy as np
 import pytest
 
 from costmodel.errors import CostModelError
@@ -64,6 +65,19 @@ def test_a_hopeless_kernel_is_not_repeated(monkeypatch):
     sabotage(monkeypatch, {slow: "for (volatile int n = 0; n < 30000000; n++)"})
     with CRunner(**QUICK) as measure:
         assert len(list(measure([fast, slow]))[1].costs) == 1
+
+
+def test_a_machine_that_slows_down_slows_all_the_kernels_of_a_batch_alike(monkeypatch):
+    asked = []
+
+    def ever_slower(self, job, patience):
+        asked.append(job)
+        return {"seconds": 1e-3 * (1 + len(asked) / 150)}
+
+    monkeypatch.setattr(runner.Child, "ask", ever_slower)
+    with CRunner() as measure:
+        costs = np.array([each.costs for each in measure([plain()] * 8)])
+    assert costs[:, -1].min() > 1.5 * costs[:, 0].max() and costs.mean(1).max() < 1.04 * costs.mean(1).min()
 
 
 def test_a_slow_build_is_a_failed_record():

@@ -56,17 +56,21 @@ def area_at_most(most):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_keeps_to_its_budget_and_to_tilings_that_divide(model, method):
-    space = Given([tiled()])
-    pool = Pool(space, Objective(model, CPU, [space], evaluations=200), 200, np.random.default_rng(0))
+    sketch = Sketch(GRAPH)
+    for loop in sketch.loops("matmul"):
+        sketch.split(loop, None, None)
+    space = Given([sketch])
+    pool = Pool(space, Objective(model, CPU, [space], (), 4096), 4096, np.random.default_rng(0))
     METHODS[method](pool)
-    visited = {row for rows in pool.scores.values() for row in rows}
-    visited |= {each.knobs for drawn, _ in pool.drawn for each in drawn.schedules(np.arange(drawn.size))}
-    assert 150 < pool.spent <= 200 and visited and visited <= set(map(tuple, every_tiling().tolist()))
+    visited = [row for trail in pool.trails.values() for row in trail.knobs.tolist()]
+    visited += [each.knobs for drawn, _ in pool.drawn for each in drawn.schedules(np.arange(drawn.size))]
+    assert pool.spent == 4096 and len(set(map(tuple, visited))) == len(visited) > 3000
+    assert not ([96, 64, 48] % np.reshape(visited, (-1, 3, 2)).prod(2)).any()
 
 
-def test_gradient_search_finds_the_brute_force_optimum_and_reports_the_models_scores(model, truth):
-    sketch = tiled()
-    found = find_schedules(sketch, model, CPU, count=5, evaluations=400)
+@pytest.mark.parametrize("method", ["gradient", "hybrid", "evolution"])
+def test_a_search_finds_the_brute_force_optimum_and_reports_the_models_scores(model, truth, method):
+    found = find_schedules(tiled(), model, CPU, count=5, method=method, evaluations=400)
     assert found[0].score == pytest.approx(truth.max(), abs=1e-4)
     again = truth[[every_tiling().tolist().index(list(each.schedule.knobs)) for each in found]]
     assert [each.score for each in found] == pytest.approx(again.tolist(), abs=1e-4)
@@ -92,7 +96,7 @@ def test_a_constraint_gives_the_best_schedule_that_meets_it(model, truth):
     assert found[0].score == pytest.approx(truth[tilings[:, 0] * tilings[:, 1] <= 6].max(), abs=1e-4)
 
 
-def test_descent_reaches_a_region_that_sampling_misses(model):
+def test_a_constraint_that_one_tiling_meets_gives_that_one(model):
     def only_ones(sketch):
         return lambda knobs: 0.1 - jnp.log2(knobs).sum()
 
@@ -120,6 +124,11 @@ def test_gpu_schedules_keep_within_tight_limits(model):
     target = Target.parse("cuda", limits)
     found = find_schedules(GRAPH, model, load_hardware("t4"), target, count=16, evaluations=300)
     assert [exceeded(nest_of(each.schedule), target) for each in found] == [[]] * 16
+
+
+def test_a_seed_gives_the_same_result_however_the_threads_run(model):
+    first, second = (find_schedules(GRAPH, model, CPU, evaluations=2048, seed=3) for _ in range(2))
+    assert [(each.score, each.schedule.steps) for each in first] == [(s, each.steps) for s, each in second]
 
 
 def test_a_logged_schedule_is_recognised_as_one_of_the_spaces_own():

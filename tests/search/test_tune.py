@@ -21,7 +21,7 @@ QUICK = {"evaluations": 192}
 
 def made_up_time(schedule):
     """A machine that no starter could know: it is fastest when the innermost reduction tile is 8."""
-    names = [knob.name for knob in schedule.sketch.knobs]
+    names = [knob.name for knob in schedule.sketch.knobs]  # like many a user's runner, it knows only tiled schedules
     return 1e-9 * schedule.sketch.graph.flops * (1 + abs(math.log2(schedule.knobs[names.index("matmul.k.1")]) - 3))
 
 
@@ -76,6 +76,9 @@ def test_after_kill_9_and_a_full_disk_the_rerun_completes(tmp_path, full_disk):
 import os, sys, costmodel
 
 def runner(schedules):
+    if not schedules[0].knobs:
+        yield costmodel.Measurement((1.0,))
+        return
     yield from [costmodel.Measurement((1e-3,)), costmodel.Measurement((2e-3,))]
     os.kill(os.getpid(), 9)
 
@@ -137,5 +140,8 @@ def test_a_tiny_space_ends_the_run_early():
 def test_the_command_prints_the_best_time_the_trials_and_the_seconds(tmp_path):
     words = ["tune", "matmul", "n=32", "m=61", "k=64", "--trials", "2", "--evaluations", "64", "-o", str(tmp_path)]
     printed = msgspec.json.decode(CliRunner().invoke(app, [*words, "--json"], catch_exceptions=False).stdout)
-    assert (printed["trials"], printed["best_ms"]) == (2, 1e3 * min(record.time for record in logged(tmp_path)))
-    assert printed["seconds"] > 0
+    assert printed["trials"] == 2
+    assert printed["best_ms"] == min(printed["baseline_ms"], *(1e3 * record.time for record in logged(tmp_path)))
+    assert printed["seconds"] > 0 and printed["share_of_peak"] > 0
+    shown = CliRunner().invoke(app, words, catch_exceptions=False).stdout
+    assert "% of peak" in shown and f"baseline_ms: {printed['baseline_ms']:.4g}\n" in shown

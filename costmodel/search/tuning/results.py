@@ -21,6 +21,7 @@ from costmodel.hardware.description import Hardware
 from costmodel.measure.kernel import Kernel, build
 from costmodel.model.model import Model
 from costmodel.schedule.sketch import Schedule
+from costmodel.search.tuning.baseline import Baseline
 from costmodel.search.tuning.tuner import Trials, Tuner
 
 OPENINGS = {
@@ -37,6 +38,8 @@ class Tuned:
     """One task's best schedule. `name` is its C function's; `best_ms` is None if it is only the model's guess.
 
     A guess has the model's `predicted_ms`, and its 90% interval's `low_ms` and `high_ms`, if the model gives those.
+    `baseline_ms` is the unscheduled program's time, and `share_of_peak` the part of the machine's peak float32 rate
+    that `best_ms` amounts to.
     """
 
     name: str
@@ -47,6 +50,8 @@ class Tuned:
     predicted_ms: float | None = None
     low_ms: float | None = None
     high_ms: float | None = None
+    baseline_ms: float | None = None
+    share_of_peak: float | None = None
 
     @property
     def curve(self) -> np.ndarray:
@@ -74,7 +79,21 @@ class Tuning:
     @property
     def best_ms(self) -> float | None:
         """The tasks' best times, summed by weight; None unless every task has one."""
-        total = sum(task.weight * (task.best_ms or math.nan) for task in self.tasks)
+        return self._weighted([task.best_ms for task in self.tasks])
+
+    @property
+    def baseline_ms(self) -> float | None:
+        """The same for the unscheduled programs."""
+        return self._weighted([task.baseline_ms for task in self.tasks])
+
+    @property
+    def share_of_peak(self) -> float | None:
+        """The tasks' shares of the peak rate, averaged over their weighted times."""
+        busy = self._weighted([task.best_ms and task.best_ms * (task.share_of_peak or 0) for task in self.tasks])
+        return None if busy is None or not self.best_ms else busy / self.best_ms
+
+    def _weighted(self, times: Sequence[float | None]) -> float | None:
+        total = sum(task.weight * (math.nan if ms is None else ms) for task, ms in zip(self.tasks, times))
         return None if math.isnan(total) else total
 
     @property
@@ -104,6 +123,10 @@ class Tuning:
                 axes.plot(
                     trials, [1e3 * record.time for record in task.records], ".", color=line.get_color(), alpha=0.3
                 )
+                if task.baseline_ms:
+                    axes.axhline(task.baseline_ms, color=line.get_color(), linestyle=":")
+            if any(task.baseline_ms for task in self.tasks):
+                axes.plot([], ":", color="grey", label="unscheduled")
             axes.set(xlabel="trial", ylabel="milliseconds", yscale="log" if self.trials else "linear")
             axes.legend(fontsize="small", ncols=1 + len(self.tasks) // 12)
 
@@ -125,14 +148,23 @@ def kernel_name(graph: Graph, several: bool) -> str:
     return f"{label}_{hashlib.sha256(graph.key.encode()).hexdigest()[:8]}" if several else "kernel"
 
 
-def result_of(tuner: Tuner, task: Trials, name: str) -> Tuned:
-    if fastest := task.fastest(1):
-        return Tuned(name, task.weight, fastest[0], 1e3 * task.best, task.records)
+def result_of(tuner: Tuner, task: Trials, name: str, baseline: Baseline) -> Tuned:
+    """The fastest that is allowed of the trials and the baseline, or with neither the model's guess."""
+    timed = [(task.best, schedule) for schedule in task.fastest(1)]
+    timed += [(baseline.seconds, baseline.schedule)] * baseline.allowed
+    machine, baseline_ms = tuner.objective.hardware, None if math.isnan(baseline.seconds) else 1e3 * baseline.seconds
+    if timed:
+        seconds, schedule = min(timed, key=lambda each: each[0])
+        if schedule is baseline.schedule:
+            log.warning("%s: no trial beat the unscheduled program, so that is the result.", task.label)
+        share = task.space.graph.flops / seconds / (1e9 * machine.cores * machine.clock_ghz * machine.flops_per_cycle)
+        shown = {"baseline_ms": baseline_ms, "share_of_peak": share}
+        return Tuned(name, task.weight, schedule, 1e3 * seconds, task.records, **shown)
     if tuner.trials:
         log.warning("%s has no trial that succeeded and is allowed, so its schedule is an unverified guess.", name)
     score, schedule = tuner.guess(task)
     times = {key: float(ms) for key, ms in tuner.objective.model.times(score).items() if not math.isnan(ms)}
-    return Tuned(name, task.weight, schedule, None, task.records, **times)
+    return Tuned(name, task.weight, schedule, None, task.records, **times, baseline_ms=baseline_ms)
 
 
 def write_result(result: Tuned, folder: Path, machine: Hardware) -> None:
