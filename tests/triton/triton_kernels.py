@@ -2,9 +2,15 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+
+import costmodel
+from costmodel.datasets.timings import FEATURES
+from costmodel.features.blocks.tiles import block_machine
+from costmodel.model.blocks import featurised
 
 
 @triton.jit
@@ -89,3 +95,25 @@ def use(driver, *kernels):
     for kernel in (matmul, attention, *kernels):
         kernel.device_caches.clear()
     return driver
+
+
+TARGETS = {
+    "v100-pcie": ("cuda", 70),
+    "a100-80gb": ("cuda", 80),
+    "l40s": ("cuda", 89),
+    "h100": ("cuda", 90),
+    "mi250x": ("hip", "gfx90a"),
+}
+
+
+def compiled_bytes(name, gpu, knobs):
+    """The shared memory that Triton's compiler asks for."""
+    kernel, tensors = {"matmul": (matmul, 3), "attention": (attention, 4)}[name]
+    use(Driver(gpu, *TARGETS[gpu]))
+    return kernel.warmup(*[Tensor()] * tensors, grid=(1,), **knobs).metadata.shared
+
+
+def modelled_bytes(name, gpu, knobs):
+    sketch = costmodel.block_program(name)
+    data = featurised(FEATURES, block_machine(gpu), sketch, np.array([sketch.schedule(**knobs).knobs]))[0]
+    return round(1024 * (2 ** float(data[0, 0, FEATURES.names.index("triton.shared_bytes")]) - 1))
