@@ -197,7 +197,8 @@ def call_of(text: str) -> Callable[[], Any]:
     from tvm.s_tir.meta_schedule.arg_info import ArgInfo
     from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
-    mod, rng = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(tvm.ir.load_json(text)), np.random.default_rng(0)
+    mod = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(tvm.ir.load_json(text))
+    rng = np.random.default_rng(0)
     shapes = [tuple(info.shape) for info in ArgInfo.from_prim_func(mod["main"])]
     arrays = [tvm.runtime.tensor(rng.uniform(-1, 1, shape).astype("float32")) for shape in shapes]
     return functools.partial(tvm.driver.build(mod, target=target())["main"], *arrays)

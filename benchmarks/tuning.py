@@ -49,7 +49,8 @@ def ours(name: str, seed: int, side: str) -> Winners:
 def theirs(name: str, seed: int, side: str) -> Winners:
     from costmodel.tvm import CostModel
 
-    trials, settings = (64, {"cost_model": CostModel("x86-metaschedule", seed=seed)}) if side == "plugged" else (256, {})
+    settings = {"cost_model": CostModel("x86-metaschedule", seed=seed)} if side == "plugged" else {}
+    trials = 64 if settings else 256
     tuned = peer.tune(name, trials, seed, **settings)
     return {f"{side} {trials}": {"seconds": tuned.seconds, "module": tuned.module}}
 

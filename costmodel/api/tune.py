@@ -100,8 +100,8 @@ def tune(
             log.warning(
                 "%s: %d records are of another task, machine or packing, and do not count.", journal.path, others
             )
-        earlier = Journal(folder and folder / BASELINES)
-        baselines = [baseline_of(task, objective, earlier, timer if tuner.trials < trials else None) for task in progress]
+        earlier, due = Journal(folder and folder / BASELINES), tuner.trials < trials
+        baselines = [baseline_of(task, objective, earlier, timer if due else None) for task in progress]
         if timer:
             tuner.run(trials, journal, timer)
         if trials and not any(task.fastest(1) or task.barred for task in progress):

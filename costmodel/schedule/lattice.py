@@ -112,17 +112,17 @@ def lattice_of(groups: tuple[Group, ...], knobs: int) -> Lattice:
     rows: list[list[tuple[float, ...]]] = [[(1, 0, 0, 0)]]
     known: dict[tuple[Any, ...], int] = {}
 
-    def state(extent: int, caps: tuple[int, ...], exact: bool, depths: tuple[int, ...] = ()) -> int:
-        if caps and (key := (extent, caps, exact, depths)) not in known:
+    def state(extent: int, caps: tuple[int, ...], exact: bool, outer: bool, depths: tuple[int, ...] = ()) -> int:
+        if caps and (key := (extent, caps, exact, outer, depths)) not in known:
             row: list[tuple[float, ...]] = [(depth, rank, 0, 0) for rank, depth in enumerate(depths)]
-            for length in () if depths else lengths(extent, caps[0], exact):
+            for length in () if depths else lengths(extent, caps[0], exact, outer):
                 rest = -(-extent // length), caps[1:], exact
-                row.append((length, math.log2(length), math.log(_ways(*rest)), state(*rest)))
+                row.append((length, math.log2(length), math.log(_ways(*rest)), state(*rest, True)))
             known[key] = len(rows)
             rows.append(row)
         return known[key] if caps else 0
 
-    start = np.array([state(g.extent, g.caps, g.exact, g.depths) for g in groups] + [0], np.int32)
+    start = np.array([state(g.extent, g.caps, g.exact, False, g.depths) for g in groups] + [0], np.int32)
     columns = np.zeros((len(start), max((len(group.columns) for group in groups), default=1)), np.int32)
     slot = np.zeros(knobs, np.int32)
     for n, group in enumerate(groups):
@@ -134,11 +134,13 @@ def lattice_of(groups: tuple[Group, ...], knobs: int) -> Lattice:
 
 
 @lru_cache(maxsize=65536)
-def lengths(extent: int, cap: int, exact: bool = True) -> tuple[int, ...]:
+def lengths(extent: int, cap: int, exact: bool = True, outer: bool = False) -> tuple[int, ...]:
     """The lengths, up to `cap`, by which a loop may be split.
 
-    >>> lengths(12, 64), lengths(13, 64)
-    ((1, 2, 3, 4, 6, 12), (1, 2, 3, 4, 6, 7, 8, 12, 13))
+    An `outer` tile fills no vector, so it is the shortest that gives its number of tiles: 7 and 6, not 12 and 1.
+
+    >>> lengths(12, 64), lengths(13, 64), lengths(13, 64, outer=True)
+    ((1, 2, 3, 4, 6, 12), (1, 2, 3, 4, 6, 7, 8, 12, 13), (1, 2, 3, 4, 5, 7, 13))
     """
     if extent > _LONGEST:
         raise CostModelError(f"A loop of {extent:,} iterations is over 2^40, too long to tile. Use smaller shapes.")
@@ -151,9 +153,12 @@ def lengths(extent: int, cap: int, exact: bool = True) -> tuple[int, ...]:
             rough //= prime
     if rough > 1 or not exact:
         found |= {*_ROUND_SIZES, -(-extent // 2), -(-extent // 4)}
+    if outer:
+        found = {-(-extent // -(-extent // n)) for n in found}
     return tuple(sorted(n for n in found if n <= min(extent, cap)))
 
 
 @lru_cache(maxsize=65536)
 def _ways(extent: int, caps: tuple[int, ...], exact: bool) -> int:
-    return sum(_ways(-(-extent // n), caps[1:], exact) for n in lengths(extent, caps[0], exact)) if caps else 1
+    """How many ways there are to choose the outer tiles."""
+    return sum(_ways(-(-extent // n), caps[1:], exact) for n in lengths(extent, caps[0], exact, True)) if caps else 1
