@@ -26,7 +26,7 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
     assert (failed, attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("package", ["costmodel", "costmodel.tvm"])
+@pytest.mark.parametrize("package", ["costmodel", "costmodel.triton", "costmodel.tvm"])
 def test_every_public_name_has_an_example(package):
     if package.endswith("tvm"):
         pytest.importorskip("tvm_ffi")
