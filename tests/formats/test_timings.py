@@ -1,0 +1,209 @@
+"""Tables of Triton's timings and triton-dejavu's files: reading them as people save them, and adding to them."""
+
+import gzip
+import json
+import lzma
+import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import costmodel as cm
+from costmodel.datasets.logs.paths import find_logs
+from costmodel.datasets.timings import Table
+from costmodel.formats.recording import append_timings
+
+DATA = Path(__file__).parents[1] / "data"
+SWIGLU, H100 = cm.block_program("swiglu"), cm.load_hardware("h100")
+HEADER = "D,num_tokens,BLOCK_SIZE,num_warps,num_stages,time_ms\n"
+TEXT = HEADER + "4096,16,1024,4,2,0.0125\n4096,16,64,8,0,\n14336,1,256,2,1,1.5\n"
+ROWS = [([4096, 16, 1024, 4, 2], 0.0125), ([4096, 16, 64, 8, 0], math.inf), ([14336, 1, 256, 2, 1], 1.5)]
+LINES = TEXT.splitlines()
+
+
+def read(path, content, kernel=None):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    [part] = Table.of(path, "h100", kernel).read()
+    return part
+
+
+def rows(part):
+    return list(zip(part.knobs.tolist(), part.ms.tolist()))
+
+
+def by_line(change):
+    return "".join(change(line) + "\n" for line in LINES)
+
+
+VARIANTS = {
+    "plain": TEXT,
+    "no last newline": TEXT.rstrip(),
+    "crlf and a byte-order mark": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old Mac": TEXT.replace("\n", "\r"),
+    "unicode text": TEXT.replace(",", "\t").encode("utf-16"),
+    "semicolons and decimal commas": TEXT.replace(",", ";").replace(".", ","),
+    "a line that names the separator": "sep=;\n" + TEXT.replace(",", ";"),
+    "all quoted": by_line(lambda line: ",".join(f'"{cell}"' for cell in line.split(","))),
+    "spaces": TEXT.replace(",", " , "),
+    "columns reversed": by_line(lambda line: ",".join(line.split(",")[::-1])),
+    "an index and empty columns": by_line(lambda line: f"{'' if line[0] == 'D' else 7},{line},,"),
+    "title and empty rows": "Timings, second try,,,,\n,,,,,\n" + TEXT + ",,,,,\n\n",
+    "comments": "# num_warps was varied\n" + TEXT + "# the end\n",
+    "two files joined": "\n".join([*LINES[:2], LINES[0], *LINES[2:]]),
+    "header retyped": TEXT.replace("time_ms", "Time (ms)").replace("num_warps", "Num Warps"),
+    "thousands": TEXT.replace("4096", '"4,096"').replace("14336", "14 336"),
+    "thousands with points": TEXT.replace(",", ";").replace(".", ",").replace("14336", "14.336"),
+    "floats": TEXT.replace("1024", "1024.0").replace("4096", "4.096E+03").replace("0.0125", "1.25E-02"),
+    "a failure spelled out": TEXT.replace("0,\n", "0,#N/A\n"),
+    "an empty last cell dropped": TEXT.replace("0,\n", "0\n"),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_table_reads_the_same_however_it_was_saved(name, tmp_path):
+    part = read(tmp_path / "table.csv", VARIANTS[name])
+    assert (part.sketch, rows(part)) == (SWIGLU, ROWS)
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("xz", lzma)])
+def test_a_compressed_table_is_read_and_a_cut_one_is_refused(suffix, module, tmp_path):
+    path, packed = tmp_path / f"table.csv.{suffix}", module.compress(TEXT.encode())
+    assert rows(read(path, packed)) == ROWS
+    with pytest.raises(cm.CostModelError, match=rf"table.csv.{suffix}: cannot read it"):
+        read(path, packed[:-20])
+
+
+def test_lines_count_the_rows_that_are_passed_over(tmp_path):
+    text = "\n".join(["A title", LINES[0], LINES[1], "", *LINES[2:]])
+    assert read(tmp_path / "table.csv", text).lines.tolist() == [3, 5, 6]
+
+
+def test_a_table_without_times_holds_candidates(tmp_path):
+    part = read(tmp_path / "table.csv", by_line(lambda line: line.rpartition(",")[0]))
+    assert (part.knobs.tolist(), part.ms) == ([knobs for knobs, _ in ROWS], None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("BLOCK_SIZE", "BLOCKSIZE", r":1: there is no column BLOCK_SIZE\. Add it.* If BLOCKSIZE is that, rename it"),
+        ("time_ms", "time_us", r":1: the column 'time_us' does not say .* milliseconds\. Convert"),
+        ("time_ms", "Runtime [s]", r":1: the column 'Runtime \[s\]' does not say"),
+        ("time_ms", "Time (µs)", r":1: the column 'Time \(µs\)' does not say"),
+        ("time_ms", "time", r":1: the column 'time' does not say"),
+        ("time_ms", "time_ns_median", r":1: the column 'time_ns_median' does not say"),
+        ("num_stages", "num_stages,D", r":1: two columns are named D\. Remove"),
+        ("14336", "14k", r":4: D is '14k', which is not a size\. Write a whole number of 1 or more"),
+        ("14336", "0", r":4: D is '0', which is not a size"),
+        ("14336", "3000000000", r":4: D is '3000000000', which is not a size"),
+        ("14336", "4.000", r":4: D is '4.000', which can be read in two ways"),
+        ("64,8", "64.5,8", r":3: BLOCK_SIZE is '64.5', which is not a size"),
+        ("64,8", ",8", r":3: BLOCK_SIZE is empty"),
+        ("1.5", "-1.5", r":4: the time '-1.5' is not a number of milliseconds\. Write one"),
+        ("1.5", "15 us", r":4: the time '15 us' is not a number of milliseconds"),
+        ("1.5", '"1,500"', r":4: the time '1,500' can be read in two ways"),
+        ("1.5", "1,5", r":4: has 7 cells, and the header 6\. Write decimals with a point"),
+        (TEXT, HEADER, r":1: there are no rows"),
+        (TEXT, "", r":1: has no header"),
+        (TEXT, "a,b\n1,2\n", r":1: its columns do not tell which kernel it times\. Give --kernel"),
+    ],
+)
+def test_a_fault_is_named_with_its_file_line_and_remedy(old, new, message, tmp_path):
+    with pytest.raises(cm.CostModelError, match=r"table\.csv" + message):
+        read(tmp_path / "table.csv", TEXT.replace(old, new))
+
+
+def test_rows_of_each_type_form_a_part(tmp_path):
+    types = ["dtype", "torch.float32", "fp16", "float32"]
+    (path := tmp_path / "h100.csv").write_text("".join(f"{line},{each}\n" for line, each in zip(LINES, types)))
+    parts = Table.of(path, None, None).read()
+    assert [(part.sketch.dtype, part.lines.tolist()) for part in parts] == [("float32", [2, 4]), ("float16", [3])]
+    path.write_text(path.read_text().replace("fp16", "quad"))
+    with pytest.raises(cm.CostModelError, match=r"h100\.csv:3: .*quad"):
+        Table.of(path, None, None).read()
+
+
+@pytest.mark.parametrize(
+    ("path", "gpu"),
+    [
+        ("h100-train.csv.xz", "h100"),
+        ("mi250x/run.csv", "mi250x"),
+        ("h100/l40s.csv", "l40s"),
+        ("gpu_NVIDIA_A100-SXM4-80GB/kernel/default/all.json", "a100-80gb"),
+    ],
+)
+def test_a_files_name_or_its_folders_tell_the_gpu(path, gpu):
+    assert (Table.of(path, None, None).hardware.name, Table.of(path, "t4", None).hardware.name) == (gpu, "t4")
+
+
+def test_a_table_needs_a_gpu():
+    with pytest.raises(cm.CostModelError, match=r"batch1000\.csv: nothing names the GPU .* Give --hardware"):
+        Table.of("runs/batch1000.csv", None, None)
+    with pytest.raises(cm.CostModelError, match="is a CPU, and Triton's kernels run on a GPU"):
+        Table.of("table.csv", "epyc-zen3", None)
+
+
+def dejavu():
+    timings = {}
+    for (d, tokens, block, warps, stages), ms in ROWS:
+        config = f"BLOCK_SIZE: {block}, num_warps: {warps}, num_ctas: 1, num_stages: {stages}, maxnreg: None"
+        entry = {"config": config, "runtime": ms if ms < math.inf else math.nan, "compile_time": 400.0}
+        timings.setdefault(str((str(d), str(tokens), "torch.bfloat16", "torch.bfloat16")), []).append(entry)
+    return json.dumps({"signature": "JITFunction(swiglu)", "keys": ["D", "num_tokens"], "timings": timings}, indent=4)
+
+
+@pytest.mark.parametrize("name", ["all.json", "renamed.json"])
+def test_triton_dejavus_file_gives_the_same_rows(name, tmp_path):
+    part = read(tmp_path / name, dejavu())
+    assert (rows(part), part.lines.tolist(), part.sketch.dtype) == (ROWS, [1, 2, 3], "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (dejavu()[:80], r":\d: this is not JSON"),
+        (dejavu().replace('"runtime"', '"ms"'), ":1: this is not triton-dejavu's"),
+        ("[]", ":1: this is not triton-dejavu's"),
+        ("[" * 100_000, ":1: this is not triton-dejavu's"),
+        ('{"keys": [], "timings": {}}', ":1: holds no timings"),
+        (dejavu().replace("BLOCK_SIZE: 64", "BLOCK_SIZE: exit()"), r":2: BLOCK_SIZE is 'exit\(\)'"),
+    ],
+    ids=["cut", "no times", "a list", "deep", "empty", "code"],
+)
+def test_a_broken_file_of_triton_dejavu_is_refused(text, message, tmp_path):
+    with pytest.raises(cm.CostModelError, match=r"all\.json" + message):
+        read(tmp_path / "all.json", text)
+
+
+def test_a_folder_gives_its_tables_and_of_triton_dejavus_files_only_the_full_ones(tmp_path):
+    (tmp_path / "run").mkdir()
+    for name, text in {"run/all.json": dejavu(), "run/cache.json": dejavu(), "a.csv": TEXT, "._a.csv": ""}.items():
+        (tmp_path / name).write_text(text)
+    assert find_logs(tmp_path) == [str(tmp_path / "a.csv"), str(tmp_path / "run" / "all.json")]
+
+
+def test_recorded_rows_read_back_with_their_gpu_and_none_is_lost_to_another_writer(tmp_path):
+    path = tmp_path / "new" / "timings.csv"
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda row: append_timings(path, SWIGLU, H100, [row]), ROWS * 2))
+    table = Table.of(path, None, None)
+    assert (sorted(rows(*table.read())), table.hardware) == (sorted(ROWS * 2), H100)
+
+
+def test_recording_leaves_alone_a_table_of_another_gpu_or_kernel_and_survives_a_full_disk(tmp_path, full_disk):
+    append_timings(path := tmp_path / "timings.csv", SWIGLU, H100, ROWS)
+    before = path.read_text()
+    with pytest.raises(cm.CostModelError, match="holds timings of h100, not l40s"):
+        append_timings(path, SWIGLU, cm.load_hardware("l40s"), ROWS)
+    with pytest.raises(cm.CostModelError, match=r"timings\.csv:1: this is not the header M,N,K"):
+        append_timings(path, cm.block_program("matmul"), H100, [])
+    with full_disk(len(before) + 10), pytest.raises(cm.CostModelError, match="cannot write"):
+        append_timings(path, SWIGLU, H100, ROWS)
+    assert path.read_text() == before
+
+
+def test_a_recorded_table_of_version_1_opens():
+    table = Table.of(DATA / "timings-v1" / "timings.csv", None, None)
+    assert rows(*table.read()) == ROWS
+    assert (table.hardware.name, table.hardware.shared_bytes_per_block) == ("h100", 227 * 1024)

@@ -1,0 +1,117 @@
+"""Scoring block programs: the two laws for weights that no training has chosen, gradients, and stored models."""
+
+import itertools
+import math
+from pathlib import Path
+
+import jax
+import msgspec
+import numpy as np
+import pytest
+
+import costmodel as cm
+from costmodel.model.model import Model
+
+DATA = Path(__file__).parents[1] / "data"
+MATMUL, SHIPPED = cm.block_program("matmul"), cm.load_model("triton")
+GPUS = ("v100-pcie", "a100-80gb", "l40s", "h100", "mi250x")
+RESOURCES = (
+    "cores", "clock_ghz", "flops_per_cycle", "tensor_flops_per_cycle", "vector_registers", "l1_bytes", "l2_bytes",
+    "memory_gb_per_s", "threads_per_core", "blocks_per_core", "registers_per_core", "shared_bytes_per_block",
+)  # fmt: skip
+_random = np.random.default_rng(0)
+KNOBS = np.c_[
+    _random.choice([1, 24, 512, 1000, 4096, 16384], (250, 3)),
+    2 ** _random.integers(4, 8, (250, 3)),
+    2 ** _random.integers(0, 4, (250, 2)),
+    _random.integers(1, 5, 250),
+]
+
+
+def random_model(seed, bias=0.0):
+    """A `bias` far under 0 makes every kind of work nearly free."""
+    random = np.random.default_rng(seed)
+    weights = {name: random.normal(0, 0.1, each.shape).astype(np.float32) for name, each in SHIPPED.weights.items()}
+    weights["output.bias"] += bias
+    return Model(SHIPPED.design, weights)
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_no_time_is_under_the_compute_or_the_memory_bound(name):
+    gpu, (m, n, k) = cm.load_hardware(name), KNOBS[:, :3].T.astype(float)
+    peak = gpu.cores * gpu.clock_ghz * gpu.tensor_flops_per_cycle
+    bound = 1e-9 * np.maximum(2 * m * n * k / peak, 2 * (m * k + k * n + m * n) / gpu.memory_gb_per_s)
+    over = np.exp(-random_model(0, -12.0).predict(MATMUL, KNOBS, gpu).astype(float)) / bound
+    assert over.min() >= 1 and np.median(over) < 1.2
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_more_of_a_resource_makes_no_configuration_slower(name):
+    for seed, model in enumerate([SHIPPED, random_model(1), random_model(2)]):
+        gpu, random = cm.load_hardware(name), np.random.default_rng(seed)
+        less = {each: type(old := getattr(gpu, each))(old / random.uniform(1, 3)) for each in RESOURCES}
+        start = msgspec.structs.replace(gpu, **less) if seed else gpu
+        runs = np.isfinite(before := model.predict(MATMUL, KNOBS, start))
+        gains = {}
+        for each, factor in itertools.product(RESOURCES, (1.1, 2)):
+            more = {each: type(old := getattr(start, each))(factor * old)}
+            gains[each, factor] = model.predict(MATMUL, KNOBS, msgspec.structs.replace(start, **more))[runs] - before[runs]
+        assert {each: gain.min() for each, gain in gains.items() if gain.min() < -1e-4} == {}
+        assert all(gains[each, 2].max() > 1e-4 for each in ("cores", "tensor_flops_per_cycle", "memory_gb_per_s"))
+
+
+def test_score_equals_predict_and_its_gradient_reaches_the_knobs_and_the_gpu():
+    knobs = np.array([4096, 4096, 4096, 32, 32, 32, 8, 4, 3], np.float32)
+    score, (slopes, by_gpu) = jax.jit(
+        jax.value_and_grad(lambda knobs, gpu: SHIPPED.score(MATMUL, knobs, gpu), (0, 1))
+    )(knobs, {"memory_gb_per_s": 2039.0})
+    slower, same, faster = (SHIPPED.predict(MATMUL, [knobs], {"memory_gb_per_s": 2039.0 + n})[0] for n in (-40, 0, 40))
+    assert score == pytest.approx(same, abs=1e-4)
+    assert by_gpu["memory_gb_per_s"] == pytest.approx((faster - slower) / 80, rel=0.05)
+    assert (slopes[:3] < 0).all() and slopes[3] + slopes[4] > 0  # a larger product is slower, and these tiles are small
+
+
+def test_a_model_refuses_the_other_kind_of_program():
+    with pytest.raises(cm.CostModelError, match="describes loop nests, and not Triton's kernels"):
+        cm.load_model("gpu").predict(MATMUL, KNOBS)
+    with pytest.raises(cm.CostModelError, match="describes Triton's kernels, and not loop nests"):
+        SHIPPED.predict_schedules(cm.sample_schedules(cm.workload("matmul", 8, 8, 8), "cuda", 1, 0), "v100")
+    with pytest.raises(cm.CostModelError, match=r"an array \[candidate, 9\] of M, N, K"):
+        SHIPPED.predict(MATMUL, KNOBS[:, 3:])
+
+
+def test_the_card_credits_the_data_and_says_what_was_seen():
+    card = SHIPPED.info["card"]
+    assert "triton-dejavu" in card["data"] and (card["triton"], list(card["kernels"])) == ("3.2", ["matmul", "swiglu"])
+
+
+def test_search_finds_the_best_of_all_configurations_and_keeps_what_is_fixed():
+    shape = {"M": 2048, "N": 96, "K": 1000}
+    sides = [16, 32, 64, 128, 256]
+    every = itertools.product(sides, sides[:4], sides, [4], [1, 2, 4, 8, 16, 32], range(1, 8))
+    scores = SHIPPED.predict(MATMUL, [[*shape.values(), *config] for config in every], "l40s")
+    found = cm.find_configs("matmul", shape | {"GROUP_SIZE_M": 4}, "l40s", 3)
+    knobs = [[*shape.values(), *each["kwargs"].values(), each["num_warps"], each["num_stages"]] for each in found]
+    np.testing.assert_allclose(SHIPPED.predict(MATMUL, knobs, "l40s"), np.unique(scores)[::-1][:3], atol=1e-5)
+    assert {each["kwargs"]["GROUP_SIZE_M"] for each in found} == {4}
+
+
+def test_search_climbs_from_a_sample_where_the_configurations_are_too_many(monkeypatch):
+    shape = {"M": 512, "N": 512, "K": 512, "GROUP_SIZE_M": 8}
+    best = cm.find_configs("matmul", shape, "h100", 1)
+    monkeypatch.setattr("costmodel.search.blocks._MOST", 64)
+    assert cm.find_configs("matmul", shape, "h100", 5)[:1] == best
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ({"M": 64, "N": 64}, "matmul needs K"),
+        ({"M": 64, "N": 64, "K": 64, "L": 1}, "no knob 'L'"),
+        ({"M": 64, "N": 64, "K": 64, "num_warps": 3}, "No configuration of matmul M=64 N=64 K=64 can run"),
+        ((64, 64, 64), "Give the shape as a dict of M, N, K"),
+    ],
+)
+def test_search_names_what_is_wrong(shape, message):
+    with pytest.raises(cm.CostModelError, match=message):
+        cm.find_configs("matmul", shape, "h100")
