@@ -124,7 +124,7 @@ def test_explain_apportions_the_ranked_time_and_its_moves_gain_what_they_say(tab
 
 
 def test_a_kernel_that_the_model_has_not_seen_is_ranked_by_its_analytic_part_and_it_says_so(tmp_path, caplog):
-    rows = [f"4,32,4096,64,{block},{block},4,2\n" for block in (128, 16, 512)]
+    rows = [f"4,32,4096,64,{block},{block},4,2\n" for block in (64, 16, 512)]
     (path := tmp_path / "l40s.csv").write_text("Z,H,N_CTX,HEAD_DIM,BLOCK_M,BLOCK_N,num_warps,num_stages\n" + "".join(rows))
     model = cm.load_model("triton")
     blind = type(model)(model.design, model.weights | {"output.bias": model.weights["output.bias"] + 1}, info=model.info)

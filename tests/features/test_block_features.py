@@ -38,6 +38,7 @@ def test_a_matmuls_counts_are_those_of_a_walk_over_its_grid():
         programs, steps = list(itertools.product(range(0, M, bm), range(0, N, bn))), range(0, K, bk)
         a, b, c = (np.empty(shape, np.float16) for shape in ((M, K), (K, N), (M, N)))
         useful = sum(c[i : i + bm, j : j + bn].size * len(b[k : k + bk]) for i, j in programs for k in steps)
+        dots, casts = 2 * useful / gpu.tensor_flops_per_cycle, c.size / gpu.flops_per_cycle
         expected = {
             "programs": len(programs),
             "steps": len(steps),
@@ -45,7 +46,7 @@ def test_a_matmuls_counts_are_those_of_a_walk_over_its_grid():
             "load0.aligned": 15 * all(row * K % 16 == 0 for row in range(2)),
             "load1.aligned": 15 * all(row * N % 16 == 0 for row in range(2)),
             "load0.tensor_bytes": a.nbytes / 2**16,
-            "least.compute": 2 * useful / (gpu.cores * gpu.clock_ghz * gpu.tensor_flops_per_cycle),
+            "least.compute": max(dots, casts) / (gpu.cores * gpu.clock_ghz),
             "least.memory": (a.nbytes + b.nbytes + c.nbytes) / gpu.memory_gb_per_s,
         }
         assert {name: found[name][n, 0] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)

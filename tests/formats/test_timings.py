@@ -87,7 +87,7 @@ def test_a_table_without_times_holds_candidates(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("BLOCK_SIZE", "BLOCKSIZE", r":1: there is no column BLOCK_SIZE\. Add it.* If BLOCKSIZE is that, rename it"),
+        ("BLOCK_SIZE", "BLOCKSIZE", r":1: there is no column BLOCK_SIZE\. Add it.* If 'BLOCKSIZE' is that"),
         ("time_ms", "time_us", r":1: the column 'time_us' does not say .* milliseconds\. Convert"),
         ("time_ms", "Runtime [s]", r":1: the column 'Runtime \[s\]' does not say"),
         ("time_ms", "Time (µs)", r":1: the column 'Time \(µs\)' does not say"),

@@ -1,8 +1,6 @@
 """Scoring block programs: the two laws for weights that no training has chosen, gradients, and stored models."""
 
 import itertools
-import math
-from pathlib import Path
 
 import jax
 import msgspec
@@ -12,7 +10,6 @@ import pytest
 import costmodel as cm
 from costmodel.model.model import Model
 
-DATA = Path(__file__).parents[1] / "data"
 MATMUL, SHIPPED = cm.block_program("matmul"), cm.load_model("triton")
 GPUS = ("v100-pcie", "a100-80gb", "l40s", "h100", "mi250x")
 RESOURCES = (
@@ -69,6 +66,12 @@ def test_score_equals_predict_and_its_gradient_reaches_the_knobs_and_the_gpu():
     assert score == pytest.approx(same, abs=1e-4)
     assert by_gpu["memory_gb_per_s"] == pytest.approx((faster - slower) / 80, rel=0.05)
     assert (slopes[:3] < 0).all() and slopes[3] + slopes[4] > 0  # a larger product is slower, and these tiles are small
+
+
+def test_no_new_shape_gpu_or_number_of_candidates_is_compiled_for():
+    SHIPPED.predict(MATMUL, KNOBS[:1], "h100")
+    with jax.no_tracing():
+        assert [len(SHIPPED.predict(MATMUL, KNOBS.repeat(n, 0), GPUS[n])) for n in (1, 4)] == [250, 1000]
 
 
 def test_a_model_refuses_the_other_kind_of_program():

@@ -59,7 +59,7 @@ def test_other_names_or_types_leave_the_structure_that_a_model_knows():
         (lambda: cm.BlockProgram(lambda n: row_sums(n, n), {}), "a name made of letters"),
         (lambda: cm.BlockProgram(padded, {"i": "BLOCK"}), "not a constant times a product"),
         (lambda: cm.BlockProgram(total, {"i": "A", "j": "B"}), "would loop over i and j"),
-        (lambda: cm.block_program("matmull"), "no kernel 'matmull'. Did you mean matmul"),
+        (lambda: cm.block_program("matmull"), "no kernel 'matmull'. Did you mean 'matmul'"),
         (lambda: MATMUL.renamed("gemm", num_warps="warps"), "Triton's own name"),
         (lambda: MATMUL.renamed("my gemm"), "a name made of letters"),
         (lambda: MATMUL.schedule(M=1, N=1, K=1), "matmul needs BLOCK_SIZE_M"),
