@@ -1,6 +1,7 @@
 """Tables of Triton's timings: CSV, with a kernel's shape, its configuration and `time_ms`."""
 
 import csv
+import difflib
 import io
 import lzma
 import math
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel import files
-from costmodel.errors import CostModelError, suggestion
+from costmodel.errors import CostModelError
 from costmodel.files import PathLike
 from costmodel.schedule.blocks.library import DEFINED
 from costmodel.schedule.blocks.program import LARGEST_KNOB, BlockProgram
@@ -156,10 +157,8 @@ def timings_of(cells: Cells, sketch: BlockProgram | None) -> list[Timings]:
     columns = []
     for name in sketch.knobs:
         if (column := _column(cells, name)) is None:
-            near = (
-                suggestion(name, set(cells.names) - set(sketch.knobs)) if set(cells.names) - set(sketch.knobs) else ""
-            )
-            rename = f" If {near.split()[3][:-1]} is that, rename it." if near.startswith("Did") else ""
+            near = difflib.get_close_matches(name, [each for each in cells.names if each not in sketch.knobs], n=1)
+            rename = f" If {near[0]!r} is that, rename it." if near else ""
             raise CostModelError(
                 f"{path}:{cells.header_line}: there is no column {name}. Add it: the kernel {sketch.name} needs "
                 f"{', '.join(sketch.knobs)}.{rename}"

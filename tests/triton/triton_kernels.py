@@ -90,9 +90,10 @@ class Tensor:
         return 256
 
 
-def use(driver, *kernels):
+def use(driver):
     triton.runtime.driver.set_active(driver)
-    for kernel in (matmul, attention, *kernels):
+    triton.compiler.compiler.max_shared_mem.cache_clear()
+    for kernel in (matmul, attention):
         kernel.device_caches.clear()
     return driver
 
