@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Unpack
 
-from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder
+from costmodel.datasets.logs.paths import check_no_tables, find_logs, is_dataset, is_work_folder
 from costmodel.datasets.sources import Reading
 from costmodel.datasets.summaries import describe_line, describe_task, summarise_logs
 from costmodel.errors import CostModelError, require
@@ -30,6 +30,7 @@ def describe(
     described = [describe_task(task) for path in task_files for task in read_tasks(path)]
     others = [path for path in given if path not in task_files]
     logs = find_logs(others, reading.get("lists")) if others or reading.get("lists") or not task_files else []
+    check_no_tables(logs)
     for path in filter(is_dataset, logs):
         raise CostModelError(f"{Path(path).parent}: a data set holds features, and no schedules. Name its logs.")
     if line is None:

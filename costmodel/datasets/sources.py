@@ -12,7 +12,7 @@ from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.disk.store import DatasetFolder
 from costmodel.datasets.logs.featurizing import Featurized, Featurizer
 from costmodel.datasets.logs.lowering import Piece, Run
-from costmodel.datasets.logs.paths import find_logs, is_dataset, is_work_folder, paths_among
+from costmodel.datasets.logs.paths import check_no_tables, find_logs, is_dataset, is_work_folder, paths_among
 from costmodel.datasets.logs.pieces import lower_logs, read_pieces
 from costmodel.datasets.logs.problems import reported
 from costmodel.datasets.timings import FEATURES, tables_among
@@ -21,7 +21,6 @@ from costmodel.features.sets import Features
 from costmodel.files import PathLike, Paths, listed
 from costmodel.formats.catalog import Definitions
 from costmodel.formats.log import Record
-from costmodel.formats.timings import is_named_like_a_table
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.machines import load_hardware
 from costmodel.hardware.origin import Origin
@@ -62,10 +61,7 @@ def featurized(
 ) -> Iterator[Featurized]:
     """Each log's chunks in order, featurised here or on the cluster at `ray`; or else MetaSchedule's work folders,
     which have TVM's features."""
-    for path in filter(is_named_like_a_table, paths):
-        raise CostModelError(
-            f"{path}: this is a table of timings, and no log. Give it to train, rank or eval directly."
-        )
+    check_no_tables(paths)
     folders, needs = [Path(path).parent for path in paths if is_work_folder(path)], featurizer.needs
     if 0 < len(folders) < len(paths):
         other = next(path for path in paths if not is_work_folder(path))

@@ -115,7 +115,10 @@ def test_explain_apportions_the_ranked_time_and_its_moves_gain_what_they_say(tab
     first, second = found["schedules"]
     assert sum(first["by_cause"].values()) == pytest.approx(ranked["predicted_ms"], rel=1e-3)
     assert first["roofline"]["flops"] == pytest.approx(2 * 2048 * 2048 * 1024)
-    assert (found["comparison"]["winner"], second["over_limits"]) == (0, ["num_warps is 3, and must be a power of two."])
+    assert (found["comparison"]["winner"], second["over_limits"]) == (
+        0,
+        ["num_warps is 3, and must be a power of two."],
+    )
     move, matmul = first["advice"][0], cm.block_program("matmul")
     knobs = dict(zip(matmul.knobs, (2048, 2048, 1024, *CONFIGS[0]))) | {move["knob"]: move["to"]}
     [score] = cm.load_model("triton").predict(matmul, [list(knobs.values())], "h100")
@@ -125,9 +128,13 @@ def test_explain_apportions_the_ranked_time_and_its_moves_gain_what_they_say(tab
 
 def test_a_kernel_that_the_model_has_not_seen_is_ranked_by_its_analytic_part_and_it_says_so(tmp_path, caplog):
     rows = [f"4,32,4096,64,{block},{block},4,2\n" for block in (64, 16, 512)]
-    (path := tmp_path / "l40s.csv").write_text("Z,H,N_CTX,HEAD_DIM,BLOCK_M,BLOCK_N,num_warps,num_stages\n" + "".join(rows))
+    (path := tmp_path / "l40s.csv").write_text(
+        "Z,H,N_CTX,HEAD_DIM,BLOCK_M,BLOCK_N,num_warps,num_stages\n" + "".join(rows)
+    )
     model = cm.load_model("triton")
-    blind = type(model)(model.design, model.weights | {"output.bias": model.weights["output.bias"] + 1}, info=model.info)
+    blind = type(model)(
+        model.design, model.weights | {"output.bias": model.weights["output.bias"] + 1}, info=model.info
+    )
     usual, tiny, huge = cm.rank(blind, path)
     assert "no timings of a kernel like attention" in caplog.text
     assert usual["score"] == cm.rank("triton", path)[0]["score"] > tiny["score"]
@@ -146,6 +153,14 @@ def test_a_users_kernel_comes_from_a_plugin(tmp_path, table, monkeypatch):
     assert [row["score"] for row in rows] == [row["score"] for row in cm.rank("triton", table)]
 
 
+def test_features_of_a_table_are_written_with_its_times(table, tmp_path):
+    printed("features", table, "--set", "triton", "-o", tmp_path / "features.npz")
+    with np.load(tmp_path / "features.npz") as arrays:
+        programs = arrays["features"][0, 0, arrays["names"].tolist().index("triton.programs")]
+        assert 2**programs - 1 == pytest.approx(2048 / 16 * 2048 / 32, rel=1e-4)
+        assert 1e3 * arrays["time"][0] == pytest.approx(float(table.read_text().splitlines()[1].split(",")[-1]))
+
+
 def test_a_fault_in_a_table_exits_with_its_file_line_and_remedy(command, tmp_path):
     (path := tmp_path / "h100.csv").write_text(f"{HEADER}\n64,64,big,16,16,16,8,4,2,0.1\n")
     assert "h100.csv:2: K is 'big'" in command("rank", "triton", path, status=2).stderr
@@ -156,5 +171,7 @@ def test_tables_and_logs_are_not_mixed(table, measured):
         cm.rank(None, [table, measured / "test"])
     with pytest.raises(cm.CostModelError, match="describes loop nests"):
         cm.rank("x86", table)
+    with pytest.raises(cm.CostModelError, match="a table of timings, and no log"):
+        cm.describe(table)
     with pytest.raises(cm.CostModelError, match=r"h100-test.csv:99: there is no row on this line"):
         printed("explain", table, "--line", 99)

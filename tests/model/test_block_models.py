@@ -52,16 +52,18 @@ def test_more_of_a_resource_makes_no_configuration_slower(name):
         gains = {}
         for each, factor in itertools.product(RESOURCES, (1.1, 2)):
             more = {each: type(old := getattr(start, each))(factor * old)}
-            gains[each, factor] = model.predict(MATMUL, KNOBS, msgspec.structs.replace(start, **more))[runs] - before[runs]
+            gains[each, factor] = (
+                model.predict(MATMUL, KNOBS, msgspec.structs.replace(start, **more))[runs] - before[runs]
+            )
         assert {each: gain.min() for each, gain in gains.items() if gain.min() < -1e-4} == {}
         assert all(gains[each, 2].max() > 1e-4 for each in ("cores", "tensor_flops_per_cycle", "memory_gb_per_s"))
 
 
 def test_score_equals_predict_and_its_gradient_reaches_the_knobs_and_the_gpu():
     knobs = np.array([4096, 4096, 4096, 32, 32, 32, 8, 4, 3], np.float32)
-    score, (slopes, by_gpu) = jax.jit(
-        jax.value_and_grad(lambda knobs, gpu: SHIPPED.score(MATMUL, knobs, gpu), (0, 1))
-    )(knobs, {"memory_gb_per_s": 2039.0})
+    score, (slopes, by_gpu) = jax.jit(jax.value_and_grad(lambda knobs, gpu: SHIPPED.score(MATMUL, knobs, gpu), (0, 1)))(
+        knobs, {"memory_gb_per_s": 2039.0}
+    )
     slower, same, faster = (SHIPPED.predict(MATMUL, [knobs], {"memory_gb_per_s": 2039.0 + n})[0] for n in (-40, 0, 40))
     assert score == pytest.approx(same, abs=1e-4)
     assert by_gpu["memory_gb_per_s"] == pytest.approx((faster - slower) / 80, rel=0.05)

@@ -1,7 +1,7 @@
 """From the paths that a user names to the files that they stand for."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,13 @@ def _tables_in(folder: Path, logs: list[Path]) -> list[Path]:
         return logs
     inside = (each for each in folder.rglob("*") if not _is_hidden(each, folder) and each.is_file())
     return sorted([*timed, *filter(is_named_like_a_table, inside)])
+
+
+def check_no_tables(paths: Iterable[str]) -> None:
+    for path in filter(is_named_like_a_table, paths):
+        raise CostModelError(
+            f"{path}: this is a table of timings, and no log. Give it to train, rank, eval or explain."
+        )
 
 
 def paths_among(*items: Any) -> list[PathLike]:
