@@ -41,7 +41,8 @@ def one_run() -> dict[str, float]:
         prune(configs, shape)
         times.append(1e3 * (time.perf_counter() - start))
     found = {"first_call_s": first, "median_ms": statistics.median(times), "slowest_ms": max(times)}
-    return found | {"programs_compiled_later": len(list(cache.iterdir())) - compiled}
+    late = {"share_over_20_ms": sum(each > 20 for each in times) / len(times)}
+    return found | late | {"programs_compiled_later": len(list(cache.iterdir())) - compiled}
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ from costmodel.lowering.tabulation.blocks import BlockTables, block_tables
 from costmodel.model.design import Design, Weights
 from costmodel.schedule.blocks.program import BlockProgram
 
-_CHUNK = 256
+_CHUNK = 1024
+"""Most lists of configurations fit in one call, which is quicker than several shared among threads."""
 
 
 def rows_of(features: Features, machine: Machine, tables: BlockTables, knobs: Float[Array, "knob N"]) -> Any:

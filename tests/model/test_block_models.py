@@ -73,7 +73,7 @@ def test_score_equals_predict_and_its_gradient_reaches_the_knobs_and_the_gpu():
 def test_no_new_shape_gpu_or_number_of_candidates_is_compiled_for():
     SHIPPED.predict(MATMUL, KNOBS[:1], "h100")
     with jax.no_tracing():
-        assert [len(SHIPPED.predict(MATMUL, KNOBS.repeat(n, 0), GPUS[n])) for n in (1, 4)] == [250, 1000]
+        assert [len(SHIPPED.predict(MATMUL, KNOBS.repeat(n, 0), GPUS[n % 5])) for n in (1, 9)] == [250, 2250]
 
 
 def test_a_model_refuses_the_other_kind_of_program():
