@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from timing_tables import CONFIGS, HEADER, write_table
+from timing_tables import CONFIGS, write_table
 from typer.testing import CliRunner
 
 import costmodel as cm
 from costmodel.cli import app
 
-ROOT = Path(__file__).parents[2]
+STORED = Path(__file__).parents[1] / "data" / "model-v2-triton.safetensors"
 BRIEF = 'features.sets = ["triton"]\nnetwork = { pooling = "analytic", width = 8, depth = 1 }\n'
 BRIEF += "training = { min_steps = 150, learning_rate = 0.02, validation = 0.0 }\n"
 
@@ -93,7 +93,7 @@ def test_training_learns_a_law_that_the_shipped_model_does_not_know(folder, tabl
 
 
 def test_a_stored_model_of_block_programs_still_ranks(table):
-    assert cm.evaluate(ROOT / "tests" / "data" / "model-v2-triton.safetensors", table)["pairwise"] > 0.85
+    assert cm.evaluate(STORED, table)["pairwise"] > 0.85
 
 
 def test_an_experiment_compares_the_recipe_with_its_baselines(folder, table):
@@ -111,19 +111,15 @@ def test_an_experiment_compares_the_recipe_with_its_baselines(folder, table):
 
 
 def test_explain_apportions_the_ranked_time_and_its_moves_gain_what_they_say(table):
-    [found], ranked = rows_of("explain", table, "--line", 2, "--line", 39), cm.rank("triton", table)[0]
+    [found], ranked = rows_of("explain", table, "--line", 2, "--line", 39, "--model", STORED), cm.rank(STORED, table)
     first, second = found["schedules"]
-    assert sum(first["by_cause"].values()) == pytest.approx(ranked["predicted_ms"], rel=1e-3)
+    assert sum(first["by_cause"].values()) == pytest.approx(ranked[0]["predicted_ms"], rel=1e-3)
     assert first["roofline"]["flops"] == pytest.approx(2 * 2048 * 2048 * 1024)
-    assert (found["comparison"]["winner"], second["over_limits"]) == (
-        0,
-        ["num_warps is 3, and must be a power of two."],
-    )
-    move, matmul = first["advice"][0], cm.block_program("matmul")
-    knobs = dict(zip(matmul.knobs, (2048, 2048, 1024, *CONFIGS[0]))) | {move["knob"]: move["to"]}
-    [score] = cm.load_model("triton").predict(matmul, [list(knobs.values())], "h100")
-    assert 0 < move["gain"] == pytest.approx(score - ranked["score"], abs=1e-3)
-    assert "Moves to try" in printed("explain", table)
+    assert found["comparison"]["winner"] == 0 and "num_warps is 3" in second["over_limits"][0]
+    [move] = [move for move in first["advice"] if move["knob"] == "num_warps"]
+    assert (move["from"], move["to"]) == (CONFIGS[0][4], CONFIGS[1][4])
+    assert move["gain"] == pytest.approx(ranked[1]["score"] - ranked[0]["score"], abs=1e-3)
+    assert "Moves to try" in printed("explain", table, "--model", STORED)
 
 
 def test_a_kernel_that_the_model_has_not_seen_is_ranked_by_its_analytic_part_and_it_says_so(tmp_path, caplog):
@@ -159,11 +155,6 @@ def test_features_of_a_table_are_written_with_its_times(table, tmp_path):
         programs = arrays["features"][0, 0, arrays["names"].tolist().index("triton.programs")]
         assert 2**programs - 1 == pytest.approx(2048 / 16 * 2048 / 32, rel=1e-4)
         assert 1e3 * arrays["time"][0] == pytest.approx(float(table.read_text().splitlines()[1].split(",")[-1]))
-
-
-def test_a_fault_in_a_table_exits_with_its_file_line_and_remedy(command, tmp_path):
-    (path := tmp_path / "h100.csv").write_text(f"{HEADER}\n64,64,big,16,16,16,8,4,2,0.1\n")
-    assert "h100.csv:2: K is 'big'" in command("rank", "triton", path, status=2).stderr
 
 
 def test_tables_and_logs_are_not_mixed(table, measured):

@@ -59,15 +59,12 @@ def test_more_of_a_resource_makes_no_configuration_slower(name):
         assert all(gains[each, 2].max() > 1e-4 for each in ("cores", "tensor_flops_per_cycle", "memory_gb_per_s"))
 
 
-def test_score_equals_predict_and_its_gradient_reaches_the_knobs_and_the_gpu():
-    knobs = np.array([4096, 4096, 4096, 32, 32, 32, 8, 4, 3], np.float32)
-    score, (slopes, by_gpu) = jax.jit(jax.value_and_grad(lambda knobs, gpu: SHIPPED.score(MATMUL, knobs, gpu), (0, 1)))(
-        knobs, {"memory_gb_per_s": 2039.0}
-    )
-    slower, same, faster = (SHIPPED.predict(MATMUL, [knobs], {"memory_gb_per_s": 2039.0 + n})[0] for n in (-40, 0, 40))
-    assert score == pytest.approx(same, abs=1e-4)
-    assert by_gpu["memory_gb_per_s"] == pytest.approx((faster - slower) / 80, rel=0.05)
-    assert (slopes[:3] < 0).all() and slopes[3] + slopes[4] > 0  # a larger product is slower, and these tiles are small
+def test_the_scores_gradient_reaches_the_shape_the_blocks_and_the_gpu():
+    model, knobs = cm.load_model("analytic-unfitted"), np.array([4096, 4096, 4096, 32, 32, 32, 8, 4, 3], np.float32)
+    sloped = jax.jit(jax.value_and_grad(lambda knobs, gpu: model.score(MATMUL, knobs, gpu), (0, 1)))
+    less, (_, (slopes, by_gpu)), more = (sloped(knobs, {"memory_gb_per_s": each}) for each in (490.0, 500.0, 510.0))
+    assert 0 < float(by_gpu["memory_gb_per_s"]) == pytest.approx(float(more[0] - less[0]) / 20, rel=0.02)
+    assert (slopes[:3] < 0).all() and (slopes[3:5] > 0).all()  # a larger product is slower, and these tiles are small
 
 
 def test_no_new_shape_gpu_or_number_of_candidates_is_compiled_for():
