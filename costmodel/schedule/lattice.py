@@ -129,7 +129,7 @@ def lattice_of(groups: tuple[Group, ...], knobs: int) -> Lattice:
         columns[n, : len(group.columns)] = group.columns
         slot[list(group.columns)] = np.arange(len(group.columns)) * len(start) + n
     width = max(map(len, rows))
-    table = np.array([row + [(1, _FAR, -_FAR, 0)] * (width - len(row)) for row in rows]).transpose(2, 0, 1)
+    table = np.array([row + [(1, _FAR, -_FAR, 0)] * (width - len(row)) for row in rows], float).transpose(2, 0, 1)
     return Lattice(table[0], table[1], table[2], table[3].astype(np.int32), start, columns, slot)
 
 

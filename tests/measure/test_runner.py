@@ -72,7 +72,7 @@ def test_a_machine_that_slows_down_slows_all_the_kernels_of_a_batch_alike(monkey
 
     def ever_slower(self, job, patience):
         asked.append(job)
-        return {"seconds": 1e-3 * (1 + len(asked) / 150)}
+        return {"seconds": 1e-3 * (1 + len(asked) / 120)}
 
     monkeypatch.setattr(runner.Child, "ask", ever_slower)
     with CRunner() as measure:

@@ -88,7 +88,9 @@ def test_adam_climbs_it_to_the_best_tiling_and_rounding_keeps_the_gain(model, sk
     optimiser, logs = optax.adam(0.08), jnp.float32(random_logs(1))
     state, before = optimiser.init(logs), relaxed(logs)[0]
     for _ in range(100):
-        updates, state = optimiser.update(-relaxed(logs)[1], state)
+        slopes = relaxed(logs)[1]
+        with jax.numpy_dtype_promotion("standard"):  # Adam raises a float to an integer power
+            updates, state = optimiser.update(-slopes, state)
         logs = optax.apply_updates(logs, updates)
     rounded = model.predict(sketch, cm.round_knobs(sketch, jnp.exp(logs)))
     assert rounded.max() == pytest.approx(truth.max(), abs=1e-4)

@@ -13,12 +13,12 @@ from costmodel.search.objective import Objective, Start
 from costmodel.search.sketching.space import Given
 
 CPU = cm.load_hardware("epyc-zen3")
-cm.FeatureSet("squares", ["squares"], lambda nests, machine: (jnp.log2(nests.extent) ** 2).sum(0)[None])
+cm.FeatureSet("squares", ["squares"], lambda nests, machine: (jnp.log2(nests.extent) ** 2).sum(0)[None] / 100)
 
 
 class Bowl(nnx.Module):
     def __init__(self, columns, rngs):
-        self.slope = nnx.Param(jnp.float32(-0.02))
+        self.slope = nnx.Param(jnp.float32(-2))
 
     def __call__(self, rows, mask):
         return self.slope[...] * jnp.where(mask, rows[:, 0], 0.0).sum()

@@ -14,6 +14,7 @@ from costmodel.api.tune import tune
 from costmodel.cli import app
 from costmodel.files import claimed
 from costmodel.measure.results import Measurement
+from costmodel.search.tuning import baseline
 
 GRAPH = workload("matmul", n=32, m=61, k=64)
 QUICK = {"evaluations": 192}
@@ -33,7 +34,8 @@ def logged(folder):
     return list(read_log(folder / "records.json", strict=True))
 
 
-def test_the_result_is_the_fastest_trial_and_computes_the_product(tmp_path):
+def test_the_result_is_the_fastest_trial_and_computes_the_product(tmp_path, monkeypatch):
+    monkeypatch.setattr(baseline, "measurements", lambda _, plain: zip(plain, [Measurement((1.0,))]))  # or it may win
     result = tune(GRAPH, 4, tmp_path, **QUICK)
     best = min(logged(tmp_path), key=lambda record: record.time)
     assert (result.trials, result.best_ms, result.schedule.steps) == (4, 1e3 * best.time, best.steps)
