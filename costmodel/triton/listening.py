@@ -43,8 +43,8 @@ def record_timings(
     def listener(**heard: Any) -> None:
         if earlier:
             earlier(**heard)
-        timings = heard["configs_timings"]
-        if heard["cache_hit"] or timings is not getattr(tuner, "configs_timings", ()):  # another kernel's
+        timings, own = heard["configs_timings"], vars(tuner).get("configs_timings")
+        if heard["cache_hit"] or own is None or own is not timings:  # another kernel's
             return
         try:
             arguments, dtypes = _launch(tuner, heard["key"])
