@@ -87,7 +87,8 @@ class Lattice(NamedTuple):
         Each level makes up for the rounding inside it, so tiles keep their sizes.
         """
         wanted = xp.cumsum(xp.maximum(places, 0)[:, self.columns], axis=-1)
-        state, values, found = xp.broadcast_to(self.start, (len(places), len(self.start))), [], []
+        state, values = xp.broadcast_to(self.start, (len(places), len(self.start))), []
+        found: list[Any] = []
         for level in range(self.columns.shape[1]):
             option = xp.abs((wanted[..., level] - sum(found))[..., None] - self.place[state]).argmin(-1)
             values.append(self.value[state, option])
@@ -102,7 +103,7 @@ def places_of(groups: Sequence[Group], knobs: Any, xp: Any = np) -> Any:
     unrolls = [group for group in groups if group.depths]
     if not unrolls:
         return places
-    depths, columns = np.float32(unrolls[0].depths), [group.columns[0] for group in unrolls]
+    depths, columns = np.array(unrolls[0].depths, np.float32), [group.columns[0] for group in unrolls]
     ranks = xp.interp(places, np.log2(np.maximum(depths, 1)), np.arange(len(depths), dtype=np.float32))
     return xp.where(np.isin(np.arange(knobs.shape[1]), columns)[None], ranks, places)
 

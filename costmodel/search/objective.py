@@ -136,7 +136,8 @@ class Objective:
         program = partial(jitted(advance, level, (0, 1)), model.design, exact_gradient if start.rate else None)
         arrays = (model.weights, model.machine(sketch, self.hardware), *self._padded(sketch))
         for first, last in itertools.pairwise(range(start.steps + 1) if margins.names else (0, start.steps)):
-            block, trail, scored = program(*arrays, block, draws, margins.penalty(block.knobs), np.int32([first, last]))
+            steps = np.array([first, last], np.int32)
+            block, trail, scored = program(*arrays, block, draws, margins.penalty(block.knobs), steps)
             trails.append([np.asarray(array)[first:last] for array in trail])
         self._compiled.add(bool(start.rate))
         return Trail(*map(np.concatenate, zip(*trails))), scored

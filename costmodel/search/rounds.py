@@ -49,8 +49,8 @@ def sample_sketches(pool: Pool) -> None:
 def _open(pool: Pool, share: float, rate: float | None) -> None:
     """Spend a share of the budget on blocks of random starts: of the most usual sketches first, then of random ones."""
     steps = STEPS if rate else 1
-    blocks, starts = max(round(share * pool.left / (ROWS * steps)), 1), []
-    typical = pool.space.typical
+    blocks, typical = max(round(share * pool.left / (ROWS * steps)), 1), pool.space.typical
+    starts: list[Start] = []
     for attempt in range(2 * blocks + len(typical)):
         if len(starts) < blocks:
             fresh = attempt >= len(typical) and attempt < blocks * ROWS * steps // (4 * _EVALUATIONS_A_CHANGE)

@@ -44,7 +44,7 @@ def _rounded(domain: Domain, knobs: Float[Array, "N K"]) -> Int[Array, "N K"]:
         return jnp.int32(found[0])
     halvings = np.eye(domain.size, dtype=np.float32)
 
-    def shrink(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def shrink(state: tuple[Array, ...]) -> tuple[Array, ...]:
         """Of the tiles that can shrink, halve the one that leaves the least excess."""
         values, places, excess = state
         smaller = lattice.nearest((places[:, None] - halvings[None]).reshape(-1, domain.size), jnp)

@@ -35,7 +35,7 @@ class Demands:
     def excess(self, knobs: jax.Array) -> jax.Array:
         """For traced knobs `[N, knob]`, the sum of `log2(use / limit)` over the limits that they break."""
         used = _registers(jax.tree.map(jnp.asarray, self._program), knobs.T)[:, self._used]
-        allowed = np.float32(self.allowed)[None]
+        allowed = np.array([self.allowed], np.float32)
         return jnp.where(used > allowed, jnp.log2(used / np.maximum(allowed, 0.5)) + 1e-3, 0.0).sum(1)
 
     def explain(self, knobs: np.ndarray) -> str:
