@@ -24,7 +24,7 @@ from costmodel.search.sketching.space import Given, Space
 
 Method = Callable[[Pool], None]
 DEFAULT = "hybrid"
-EVALUATIONS = 16384
+EVALUATIONS = 12288
 _SEARCHES = 16
 """A program that calls `find_schedules` is taken to call it about so often."""
 _DRAWN_AT_ONCE = 1 << 17

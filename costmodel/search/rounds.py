@@ -25,13 +25,13 @@ _EVALUATIONS_A_CHANGE = 384
 
 def hybrid_search(pool: Pool) -> None:
     """Descend from random starts, then breed the best."""
-    _open(pool, 3 / 8, _FIRST_RATE)
+    _open(pool, 1 / 3, _FIRST_RATE)
     _refine(pool, None)
 
 
 def gradient_search(pool: Pool) -> None:
     """Descend from random starts, then in shorter steps from mutations of the best."""
-    _open(pool, 3 / 8, _FIRST_RATE)
+    _open(pool, 1 / 3, _FIRST_RATE)
     _refine(pool, _LATER_RATE)
 
 
