@@ -12,7 +12,8 @@ def distances(n: int, m: int, d: int) -> list:
     return [x, y, te.compute((n, m), lambda i, j: te.sum((x[i, k] - y[k, j]) * (x[i, k] - y[k, j]), k), "distance")]
 
 
-result = costmodel.tune(costmodel.workload("distances", n=127, m=256, d=48), trials=4, evaluations=256)
+graph = costmodel.workload("distances", n=127, m=256, d=48)
+result = costmodel.tune(graph, trials=4, method="evolution", evaluations=256)  # evolution compiles soonest
 
 rng = np.random.default_rng(0)
 x, y = rng.random((127, 48), np.float32), rng.random((48, 256), np.float32)

@@ -1,3 +1,4 @@
+import gc
 import json
 import lzma
 import os
@@ -20,8 +21,11 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / 
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true --xla_backend_optimization_level=0",
+    "--xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true --xla_backend_optimization_level=0 "
+    "--xla_cpu_opt_preset=FAST_COMPILE --xla_cpu_parallel_codegen_split_count=1",
 )
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects that live on
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command that a test starts compiles the package again
 
 # Ray reads these on import: no usage reports, and the loopback interface alone.
@@ -94,6 +98,15 @@ def command():
 def small_recipe():
     """Two tiny networks on the cheapest feature set, with a task held out."""
     return DATA / "small.toml"
+
+
+@pytest.fixture(scope="session")
+def short_recipe(tmp_path_factory):
+    """The default recipe, with fewer steps."""
+    path = tmp_path_factory.mktemp("recipe") / "short.toml"
+    default = (ROOT / "configs" / "recipes" / "default.toml").read_text()
+    path.write_text(default.replace("min_steps = 700", "min_steps = 100"))
+    return path
 
 
 @pytest.fixture(scope="session")

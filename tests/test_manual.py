@@ -39,11 +39,11 @@ def shell_lines(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("costmodel ")]
 
 
-def test_the_commands_of_the_training_tutorial_run(tmp_path, monkeypatch):
+def test_the_commands_of_the_training_tutorial_run(short_recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     costmodel.unpack_demo("data")
     for words in shell_lines(ROOT / "docs" / "train.md"):
-        result = CliRunner().invoke(app, words)
+        result = CliRunner().invoke(app, [*words, "--config", str(short_recipe)] if words[0] == "train" else words)
         assert result.exit_code == 0, (words, result.exception)
     assert (tmp_path / "my.model").exists()
 

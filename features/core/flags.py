@@ -5,10 +5,11 @@ from typing import Any
 
 
 def cpu_options(level: int) -> dict[str, Any]:
-    """Compiler options for an optimisation level from 0 to 2."""
+    """Compiler options for an optimisation level from 0 to 2, less those that the user's `XLA_FLAGS` sets."""
     options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_llvm_disable_expensive_passes": True}
     options |= {"xla_cpu_prefer_vector_width": 512} if level == 2 else {}
-    return options | {"xla_backend_optimization_level": level}
+    options["xla_backend_optimization_level"] = level
+    return {name: value for name, value in options.items() if f"--{name}=" not in os.environ.get("XLA_FLAGS", "")}
 
 
 def optimise_less() -> None:

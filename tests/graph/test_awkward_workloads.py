@@ -11,7 +11,7 @@ import costmodel as cm
 from costmodel.datasets.logs.lowering import Piece, lower_piece
 from costmodel.formats.catalog import Definitions
 
-QUICK = {"evaluations": 64}
+QUICK = {"method": "evolution", "evaluations": 64}
 
 
 def test_a_prime_extent_with_unequal_padding_and_dilation_is_tuned_like_any_other():

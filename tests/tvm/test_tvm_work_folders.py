@@ -31,8 +31,8 @@ def folder(written, tmp_path):
     return shutil.copytree(written, tmp_path / "runs" / "work")
 
 
-def test_train_rank_and_eval_take_a_work_folder(folder):
-    model = train(folder)
+def test_train_rank_and_eval_take_a_work_folder(folder, short_recipe):
+    model = train(folder, config=short_recipe)
     assert model.features.sets == ("metaschedule", "tir")
     assert evaluate(model, folder.parent)["pairwise"] > 0.9
     rows = rank(model, folder / RECORDS)
