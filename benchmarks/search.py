@@ -96,14 +96,15 @@ def noise(scorer: Any, knobs: jax.Array) -> tuple[jax.Array, Any]:
     return 0.3 * jax.random.normal(key, knobs.shape) / jnp.maximum(knobs, 1), scorer(knobs)
 
 
-def ablation(case: Case, seeds: int, evaluations: int = methods.EVALUATIONS) -> dict[str, Any]:
+def ablation(case: Case, seeds: int, evaluations: int) -> dict[str, Any]:
     """Each variant gets as many evaluations as take it the default's time. Zeros and noise pay for no backward pass."""
     exact = objective.exact_gradient
     variants = {"default": (methods.DEFAULT, exact), "zeros": (methods.DEFAULT, zeros)}
     variants |= {"noise": (methods.DEFAULT, noise)} | {name: (name, exact) for name in ("gradient", "evolution")}
 
     def run(name: str, budget: float, seed: int) -> tuple[float, float]:
-        with mock.patch.object(objective, "exact_gradient", variants[name][1]):
+        optimised = mock.patch.dict(objective._BRIEF, {False: 0, True: 0})  # one program, whatever the budget
+        with optimised, mock.patch.object(objective, "exact_gradient", variants[name][1]):
             found, seconds = timed(case.search, seed, method=variants[name][0], evaluations=round(budget))
         return found.score, seconds
 
@@ -144,12 +145,14 @@ def rounded(value: Any) -> Any:
 
 
 def main() -> None:
-    modes = {"adam": (adam, 3, NAMES), "default": (default, 3, NAMES)}
-    modes["ablation"] = (ablation, 10, [*peer.WORKLOADS, "conv2d_2", "gpu_matmul", "gpu_conv2d"])
+    modes: dict[str, Any] = {"adam": (adam, 3, NAMES), "default": (default, 3, NAMES)}
+    cases = [*peer.WORKLOADS, "conv2d_2", "gpu_matmul", "gpu_conv2d"]
+    modes["ablation"] = (lambda case, seeds: ablation(case, seeds, options.evaluations), 10, cases)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=[*modes, "plot"])
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--seeds", type=int)
+    parser.add_argument("--evaluations", type=int, default=methods.EVALUATIONS, help="the ablation's, for the default")
     options = parser.parse_args()
     if options.mode == "plot":
         return plot(Path(__file__).parents[1] / "docs" / "relaxed.svg")
