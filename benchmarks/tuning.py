@@ -1,7 +1,7 @@
 """Tuned kernels, beside MetaSchedule's.
 
 python benchmarks/tuning.py FOLDER [WORKLOAD...] [--sides ...] [--seeds ...]   tune what FOLDER lacks; retime; sum up
-python benchmarks/tuning.py FOLDER --summary                                   only sum up
+python benchmarks/tuning.py FOLDER [WORKLOAD...] [--seeds ...] --summary       only sum up
 
 The sides, all with weights packed ahead:
 
@@ -108,11 +108,11 @@ def measure(folder: Path, name: str, sides: list[str], seeds: list[int]) -> None
     files.write(folder / f"{name}.json", json.dumps(rows))
 
 
-def sum_up(folder: Path) -> None:
+def sum_up(folder: Path, wanted: list[str], wanted_seeds: list[int]) -> None:
     """Geometric means over the seeds; then each ratio of times, over the workloads and seeds that have both sides."""
     times: dict[str, dict[tuple[str, int], float]] = {}
-    for name in (name for name in peer.WORKLOADS | peer.OTHER_SHAPES if (folder / f"{name}.json").exists()):
-        rows = json.loads((folder / f"{name}.json").read_text())
+    for name in (name for name in wanted if (folder / f"{name}.json").exists()):
+        rows = [row for row in json.loads((folder / f"{name}.json").read_text()) if row[1] in wanted_seeds]
         for key in dict.fromkeys(row[0] for row in rows):
             _, seeds, ms, seconds = zip(*(row for row in rows if row[0] == key))
             times.setdefault(key, {}).update({(name, seed): each for seed, each in zip(seeds, ms)})
@@ -136,7 +136,7 @@ def main() -> None:
     options = parser.parse_args()
     for name in () if options.summary else options.workloads or peer.WORKLOADS:
         measure(options.folder, name, options.sides, options.seeds)
-    sum_up(options.folder)
+    sum_up(options.folder, options.workloads or [*peer.WORKLOADS, *peer.OTHER_SHAPES], options.seeds)
 
 
 if __name__ == "__main__":
