@@ -106,12 +106,14 @@ def _code() -> str:
 
 @functools.cache
 def _options(level: int) -> dict[str, Any] | None:
+    options = cpu_options(level)
+
     def probe() -> bytes:
         try:
-            jax.jit(lambda x: x, compiler_options=cpu_options(level)).lower(0.0).compile()
+            jax.jit(lambda x: x, compiler_options=options).lower(0.0).compile()
         except jax.errors.JaxRuntimeError:  # XLA's options come and go between versions
             return b"refused"
         return b"taken"
 
-    taken = jax.default_backend() == "cpu" and kept(("options", level), probe) == b"taken"
-    return cpu_options(level) if taken else None
+    taken = jax.default_backend() == "cpu" and kept(("options", options), probe) == b"taken"
+    return options if taken else None
