@@ -12,6 +12,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -145,9 +146,8 @@ def rounded(value: Any) -> Any:
 
 
 def main() -> None:
-    modes: dict[str, Any] = {"adam": (adam, 3, NAMES), "default": (default, 3, NAMES)}
-    cases = [*peer.WORKLOADS, "conv2d_2", "gpu_matmul", "gpu_conv2d"]
-    modes["ablation"] = (lambda case, seeds: ablation(case, seeds, options.evaluations), 10, cases)
+    modes = {"adam": (adam, 3, NAMES), "default": (default, 3, NAMES)}
+    modes["ablation"] = (ablation, 10, [*peer.WORKLOADS, "conv2d_2", "gpu_matmul", "gpu_conv2d"])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=[*modes, "plot"])
     parser.add_argument("cases", nargs="*")
@@ -157,6 +157,8 @@ def main() -> None:
     if options.mode == "plot":
         return plot(Path(__file__).parents[1] / "docs" / "relaxed.svg")
     measure, seeds, names = modes[options.mode]
+    if measure is ablation:
+        measure = partial(ablation, evaluations=options.evaluations)
     for name in options.cases or names:
         print(json.dumps({"case": name} | rounded(measure(Case(name), options.seeds or seeds))), flush=True)
 
