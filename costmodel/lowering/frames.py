@@ -2,6 +2,7 @@
 
 In a family, a stage has every loop that any of the schedules gives it. Flags say which iterators are fused into each
 loop, and which loops of other stages lie around the stage. Where a flag is 0 the extent is 1, and the loop is masked.
+A loop's annotation may differ from schedule to schedule.
 """
 
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class PendingLoop(NamedTuple):
     """
 
     name: str
-    kind: Annotation
+    annotation: Value
     reduce: bool
     unroll: Value | None
     parts: list[tuple[Iterator, Value]]
@@ -89,7 +90,7 @@ def family_frames(state: State, choices: dict[int, Choices], batch: Vectors) -> 
         loops_around[number] = enclosing(own, loops_around, len(state.stages))
         outer = _outer_loops(state, anchors, loops_around[number], batch)
         loops = _pending_loops(stage, own, batch)
-        anchors[number] = [anchor for anchor, _ in loops]
+        anchors[number] = list(loops)
         frames[stage] = Frame(list(loops.values()), outer, batch.value(own.host != ROOT))
     return frames
 
@@ -130,33 +131,31 @@ def _fused_runs(kinds: np.ndarray) -> _FusedRuns:
     return runs
 
 
-def _pending_loops(stage: Stage, choices: Choices, batch: Vectors) -> dict[tuple[int, int], PendingLoop]:
-    """A stage's loops in order, by their anchor and annotation.
+def _pending_loops(stage: Stage, choices: Choices, batch: Vectors) -> dict[int, PendingLoop]:
+    """A stage's loops in order, by their anchors.
 
     The anchor of a loop is the position of its first iterator. A vector loop grows outwards, so its anchor is its last.
-    Loops that differ only in how many iterators they fuse thus become one loop of the family.
+    Loops that differ only in their annotation, or in how many iterators they fuse, thus become one loop of the family.
     """
     count = len(stage.loops)
     runs = _fused_runs(choices.kinds)
     anchors = np.where(runs.kind == Annotation.VECTORIZE.value, runs.last, runs.first)
-    loop_codes = anchors * len(Annotation) + runs.kind
-    may_join = np.zeros((count * len(Annotation), count), bool)  # [loop code, iterator]
-    may_join[loop_codes, np.arange(count)[:, None]] = True
+    may_join = np.zeros((count, count), bool)  # [anchor, iterator]
+    may_join[anchors, np.arange(count)[:, None]] = True
     candidate_loops = may_join.sum(0).tolist()
     with_pragma = set(choices.pragma.tolist())
-    loops: dict[tuple[int, int], PendingLoop] = {}
-    for code, n in np.argwhere(may_join).tolist():
+    loops: dict[int, PendingLoop] = {}
+    for anchor, n in np.argwhere(may_join).tolist():
         iterator = stage.loops[n]
-        joins = 1 if candidate_loops[n] == 1 else batch.value(loop_codes[n] == code)
-        anchor, kind = divmod(code, len(Annotation))
-        loop = loops.get((anchor, kind)) or PendingLoop(iterator.name, Annotation(kind), iterator.reduce, None, [])
+        joins = 1 if candidate_loops[n] == 1 else batch.value(anchors[n] == anchor)
+        loop = loops.get(anchor) or PendingLoop(iterator.name, batch.value(runs.kind[anchor]), iterator.reduce, None, [])
         loop.parts.extend((part, joins) for part in iterator.unfused())
         if iterator.unroll is not None:
             alone = batch.value(runs.first[n] == runs.last[n])  # Fusing a loop loses its pragma.
             loop = _with_pragma(loop, joins * alone, iterator.unroll)
         if n in with_pragma:
             loop = _with_pragma(loop, joins * batch.value(choices.pragma == n), batch.value(choices.depth))
-        loops[anchor, kind] = loop
+        loops[anchor] = loop
     return loops
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from costmodel.schedule.arith.scalar import Value, choose, gate, less
+from costmodel.schedule.arith.scalar import Value, choose, equal, gate, less
 from costmodel.schedule.choices import NO_PRAGMA
 from costmodel.schedule.steps import BOUND, Annotation
 
@@ -57,6 +57,8 @@ class Loop:
     whose extent is 1 for the other schedules.
 
     Attributes:
+        annotation: The number of its `Annotation`, which may differ among the schedules of a family.
+        kind: That annotation if all the schedules share it, as they do any binding to threads; or else `SERIAL`.
         real: False if the loop is known to have extent 1 and is not bound to a thread.
         depth: The number of real loops around it.
         unroll: The depth of the unroll pragma on it, if it has one.
@@ -66,15 +68,17 @@ class Loop:
     """
 
     __slots__ = (
-        "_copies", "_digits", "concrete", "depth", "encloses", "extent", "kind", "name", "origin", "real",
-        "reduce", "unroll",
+        "_copies", "_digits", "annotation", "concrete", "depth", "encloses", "extent", "kind", "name", "origin",
+        "real", "reduce", "unroll",
     )  # fmt: skip
 
     def __init__(
-        self, name: str, extent: Value, kind: Annotation, reduce: bool, unroll: Value | None, depth: int, concrete: bool
+        self, name: str, extent: Value, annotation: Value, reduce: bool, unroll: Value | None, depth: int, concrete: bool
     ) -> None:
+        kind = Annotation(annotation) if isinstance(annotation, int) else Annotation.SERIAL
         self.name = name
         self.extent = extent
+        self.annotation = annotation
         self.kind = kind
         self.reduce = reduce
         self.real = extent != 1 or kind in BOUND
@@ -86,6 +90,10 @@ class Loop:
         self._copies: dict[tuple[Value, int], Loop] = {}
         self._digits: dict[Digit, Digit | None] = {}
 
+    def is_kind(self, kind: Annotation) -> Value:
+        """The flag that it has this annotation."""
+        return equal(self.annotation, kind)
+
     def around(self, encloses: Value, depth: int) -> Loop:
         """A copy of this loop that lies at `depth` around another stage, where the flag `encloses` is set."""
         if encloses == 1 and depth == self.depth:
@@ -93,7 +101,7 @@ class Loop:
         if (encloses, depth) not in self._copies:
             unroll = None if self.unroll is None else choose(encloses, self.unroll, NO_PRAGMA)
             extent = choose(encloses, self.extent, 1)
-            copy = Loop(self.name, extent, self.kind, self.reduce, unroll, depth, self.concrete)
+            copy = Loop(self.name, extent, self.annotation, self.reduce, unroll, depth, self.concrete)
             copy.origin = self
             copy.encloses = encloses
             self._copies[encloses, depth] = copy

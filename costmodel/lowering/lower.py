@@ -137,7 +137,8 @@ def _build_loops(lowered: LoweredStage, pending_loops: list[PendingLoop], depth:
     values: dict[Iterator, Index] = {}
     for pending in pending_loops:
         part_extents = [choose(joins, extents[part], 1) for part, joins in pending.parts]
-        loop = Loop(pending.name, product(part_extents), pending.kind, pending.reduce, pending.unroll, depth, concrete)
+        extent = product(part_extents)
+        loop = Loop(pending.name, extent, pending.annotation, pending.reduce, pending.unroll, depth, concrete)
         lowered.loops.append(loop)
         if loop.real:
             depth += 1

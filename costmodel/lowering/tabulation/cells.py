@@ -132,7 +132,7 @@ def _fill_store(cells: TableCells, row: StoreRow, store: int) -> None:
     lowered = row.lowered
     stores = cells.bucket.stores
     cells.set_line("extent", store, stores, [loop.extent for loop in row.loops])
-    cells.set_line("kind", store, stores, [loop.kind.value for loop in row.loops])
+    cells.set_line("kind", store, stores, [loop.annotation for loop in row.loops])
     cells.set_line("reduces", store, stores, [int(loop.reduce) for loop in row.loops])
     cells.set_line("counts", store, stores, row.counter.counts)
 
@@ -210,9 +210,10 @@ def _parallel_period(loops: list[Loop], indices: list[Index], allocated: list[Va
     """The period of the innermost parallel loop that has more than one iteration, or else of the outermost."""
     period: Value = 0
     for loop in loops:
-        if loop.kind == Annotation.PARALLEL:
+        is_parallel = loop.is_kind(Annotation.PARALLEL)
+        if is_parallel:
             own = walks.outermost_period(indices, allocated, loop)
-            period = choose(less(1, loop.extent), own, period) if period else own
+            period = choose(is_parallel * less(1, loop.extent), own, period) if period else own
     return period
 
 

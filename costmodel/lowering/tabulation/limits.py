@@ -66,9 +66,10 @@ def is_scalarised(lowered: LoweredStage, counter: OperationCounter) -> Value:
     guards = [Condition(guard.active, guard.index) for guard in lowered.guards + lowered.implied]
     scalarised: Value = 0
     for loop in lowered.outer + lowered.loops:
-        if loop.kind == Annotation.VECTORIZE and loop.real:
+        is_vector = loop.is_kind(Annotation.VECTORIZE)
+        if is_vector and loop.real:
             for active, index in guards + counter.conditions:
-                tests_lane = less(0, loops_used(index).get(loop.depth, 0))
+                tests_lane = is_vector * less(0, loops_used(index).get(loop.depth, 0))
                 scalarised = maximum(scalarised, active * tests_lane)
     return scalarised
 

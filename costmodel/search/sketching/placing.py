@@ -18,7 +18,7 @@ from costmodel.schedule.sketch import Sketch
 from costmodel.schedule.stage import Stage
 from costmodel.schedule.steps import Annotation
 from costmodel.search.sketching import cpu
-from costmodel.search.sketching.knobs import domain_of
+from costmodel.search.sketching.knobs import Domain
 
 ABSENT = -1
 """Stands for the answer to a question that was not asked, and for a knob that a sketch does not have."""
@@ -76,12 +76,14 @@ def can_place(sketch: Sketch) -> bool:
 
 
 class Placer:
-    """Draws the compute locations, the annotations and the knobs of a sketch that the rules have made."""
+    """Draws the compute locations, the annotations and the knobs of a sketch that the rules have made.
+
+    It takes the sketch over, and moves its stages in place to ask about each placement.
+    """
 
     def __init__(self, sketch: Sketch, odds: Callable[[int], np.ndarray]) -> None:
         self._sketch = sketch
-        self._odds = odds
-        self._scratch = sketch.copy()  # its stages are moved in place, to ask about each placement
+        self._thresholds = cache(lambda options: odds(options).cumsum()[:-1])
         self._initial = {number: _Location(own.host, own.outside) for number, own in choices_of(sketch.state).items()}
         self._free = [sketch.state.stages.index(stage) for stage in cpu.free_stages(sketch)]
         self._long_loops: dict[int, int] = {}  # the position of the loop, by stage
@@ -92,6 +94,7 @@ class Placer:
         self._locations = cache(self._find_locations)
         self._annotation_options = cache(self._find_annotation_options)
         self._structure = cache(self._build_structure)
+        self._domain = cache(lambda inlined: Domain(self._structure(inlined)))
 
     def draw(self, count: int, rng: np.random.Generator) -> Iterator[DrawnFamily]:
         """Draw `count` schedules, as one family for each set of inlined stages."""
@@ -136,7 +139,7 @@ class Placer:
         """
         sketch = self._structure(inlined)
         count = len(placement_of)
-        tiles = domain_of(sketch).draw(count, rng)
+        tiles = self._domain(inlined).draw(count, rng)
         knobs = tiles.copy()
         split_column = len(self._sketch.knobs)
         choices = []
@@ -211,16 +214,15 @@ class Placer:
         for options in np.flatnonzero(np.bincount(option_counts)).tolist():
             if options:
                 rows = np.flatnonzero(option_counts == options)
-                thresholds = self._odds(options).cumsum()[:-1]
-                answers[rows] = thresholds.searchsorted(rng.random(len(rows)))
+                answers[rows] = self._thresholds(options).searchsorted(rng.random(len(rows)))
         return answers
 
     def _find_locations(self, earlier: tuple[_Location, ...]) -> list[_Location]:
         """The options for the next free stage, once those before it are at these locations."""
-        stages = self._move_stages(self._scratch, dict(zip(self._free, earlier)))
+        stages = self._move_stages(self._sketch, dict(zip(self._free, earlier)))
         stage = stages[self._free[len(earlier)]]
         locations = []
-        for option in cpu.compute_locations(self._scratch, stage):
+        for option in cpu.compute_locations(self._sketch, stage):
             if isinstance(option, str):
                 locations.append(_Location(ROOT if option == "root" else _INLINE))
             else:
@@ -236,7 +238,7 @@ class Placer:
         self, number: int, location: _Location, guests: tuple[tuple[int, _Location], ...]
     ) -> _AnnotationOptions:
         placement = {number: location, **dict(guests)}
-        sketch = self._scratch
+        sketch = self._sketch
         stage = self._move_stages(sketch, placement)[number]
         loop = cpu.vector_loop(sketch, stage)
         parallel_if_scalar = cpu.parallel_counts(sketch, stage)
@@ -245,16 +247,17 @@ class Placer:
         position = stage.loops.index(loop)
         splits = loop is cpu.long_loop(stage)
         if splits:
-            sketch = self._structure(()).copy()
+            sketch = self._structure(())
             stage = self._move_stages(sketch, placement)[number]
             position += 1
         stage.loops[position].kind = Annotation.VECTORIZE
         parallel_if_vectorized = cpu.parallel_counts(sketch, stage)
         stage.loops[position].kind = Annotation.SERIAL
+        self._move_stages(sketch, {})
         return _AnnotationOptions(position, splits, parallel_if_vectorized, parallel_if_scalar)
 
     def _move_stages(self, sketch: Sketch, placement: _Placement) -> list[Stage]:
-        """Move a scratch sketch's free stages to their locations, or else to the root, and return all its stages."""
+        """Move a sketch's free stages to their locations, or else to the root, and return all its stages."""
         stages = sketch.state.stages
         for number in self._free:
             host, outside = placement.get(number, _Location(ROOT))
