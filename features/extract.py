@@ -112,7 +112,7 @@ def by_target(
     results = []
     for target, group in groups.items():
         machine = machine_of(hardware, target, fallback)
-        own, tables = all_lowered(group, features.needs_hardware)
+        own, tables = all_lowered(group, features.fields)
         given = given_rows(features, needed_sketches, hardware_of(hardware, target, fallback), own)
         positions.append(own)
         results.append(function(machine, tables, given))

@@ -1,6 +1,8 @@
 """The named, versioned feature sets, and the one function that extracts any combination of them."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from costmodel.features.core.nests import Machine, Nests
 from costmodel.features.own import KIND, FeatureSet, OwnSet
 from costmodel.formats import migrations
 from costmodel.hardware.description import Hardware
+from costmodel.lowering.tabulation.tables import OptionalFields
 from costmodel.npu.sketches import FEATURE_NAMES
 from costmodel.schedule.program import KindName
 from costmodel.schedule.sketch import Structure
@@ -133,6 +136,11 @@ class Features(plugins.WithParts, frozen=True, kw_only=True):
         return any(extractor.needs_hardware for extractor in self.extractors.values())
 
     @property
+    def fields(self) -> OptionalFields:
+        """The optional fields of a loop nest's tables that some set reads."""
+        return reduce(or_, (extractor.fields for extractor in self.extractors.values()))
+
+    @property
     def has_analytic_model(self) -> bool:
         """Whether some set counts kinds of work, which the analytic model turns into a time."""
         return any(extractor.counts_work for extractor in self.extractors.values())
@@ -245,6 +253,7 @@ class Extractor(NamedTuple):
     needs_hardware: bool = False
     of_sketch: SketchFunction | None = None
     counts_work: bool = False
+    fields: OptionalFields = OptionalFields.NONE
     version: int = 1
     """Goes up when a column changes its meaning. Stored models and data sets record it."""
 
@@ -259,6 +268,7 @@ class Extractor(NamedTuple):
             names=lambda _: own.columns,
             extract=lambda stores, machine, _: own.extract(stores, machine),
             needs_hardware=True,
+            fields=OptionalFields.ALL,
             version=own.version,
         )
 
@@ -297,6 +307,7 @@ SETS = {
         KindName.LOOP_NESTS,
         names=lambda options: ansor.names(options.buffers),
         extract=lambda nests, _, options: ansor.extract(nests, options.buffers, options.cache_line),
+        fields=OptionalFields.TVM_STRIDES,
     ),
     "loop_block": Extractor(
         KindName.LOOP_NESTS,
@@ -307,6 +318,7 @@ SETS = {
         KindName.LOOP_NESTS,
         names=lambda options: options.columns or analytic.NAMES,
         extract=lambda nests, machine, options: analytic.extract(nests, machine, options.columns or analytic.NAMES),
+        fields=OptionalFields.WALKS,
         needs_hardware=True,
         counts_work=True,
     ),

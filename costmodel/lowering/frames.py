@@ -148,7 +148,9 @@ def _pending_loops(stage: Stage, choices: Choices, batch: Vectors) -> dict[int, 
     for anchor, n in np.argwhere(may_join).tolist():
         iterator = stage.loops[n]
         joins = 1 if candidate_loops[n] == 1 else batch.value(anchors[n] == anchor)
-        loop = loops.get(anchor) or PendingLoop(iterator.name, batch.value(runs.kind[anchor]), iterator.reduce, None, [])
+        if anchor not in loops:
+            loops[anchor] = PendingLoop(iterator.name, batch.value(runs.kind[anchor]), iterator.reduce, None, [])
+        loop = loops[anchor]
         loop.parts.extend((part, joins) for part in iterator.unfused())
         if iterator.unroll is not None:
             alone = batch.value(runs.first[n] == runs.last[n])  # Fusing a loop loses its pragma.

@@ -73,7 +73,14 @@ class Loop:
     )  # fmt: skip
 
     def __init__(
-        self, name: str, extent: Value, annotation: Value, reduce: bool, unroll: Value | None, depth: int, concrete: bool
+        self,
+        name: str,
+        extent: Value,
+        annotation: Value,
+        reduce: bool,
+        unroll: Value | None,
+        depth: int,
+        concrete: bool,
     ) -> None:
         kind = Annotation(annotation) if isinstance(annotation, int) else Annotation.SERIAL
         self.name = name

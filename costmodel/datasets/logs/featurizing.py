@@ -29,7 +29,7 @@ class Featurizer:
     def __init__(self, features: Features, definitions: Definitions) -> None:
         self.features = features
         self.definitions = definitions
-        self.needs = Needs(analytic=features.needs_hardware, sketches=bool(features.of_sketch))
+        self.needs = Needs(fields=features.fields, sketches=bool(features.of_sketch))
         self._buckets = Buckets(PaddingBudget.FROM_LOGS)
 
     def __call__(self, piece: Piece, origin: Origin) -> Featurized:

@@ -15,6 +15,7 @@ from costmodel.datasets.logs import grouping
 from costmodel.formats.catalog import Catalog, Definitions, check_notes
 from costmodel.formats.log import CutShortError, Record, lines_of, parse_outcome, parse_record
 from costmodel.hardware.target import Target
+from costmodel.lowering.tabulation.tables import OptionalFields
 from costmodel.lowering.tabulation.tabulate import FamilyTables, lowered
 from costmodel.schedule.family import IndexedFamily, Separated, merged, separated
 from costmodel.schedule.sketch import Structure
@@ -62,9 +63,9 @@ def runs_of(path: str, after: int = 0) -> Iterator[Run]:
 
 
 class Needs(NamedTuple):
-    """What the features read beyond TVM's columns: the `analytic` fields of the tables, and each record's sketch."""
+    """What the features read: which optional fields of the tables, and whether each record's sketch."""
 
-    analytic: bool = True
+    fields: OptionalFields = OptionalFields.ALL
     sketches: bool = False
 
 
@@ -149,7 +150,7 @@ class _PieceLowerer:
             for line in self._add_group(group):
                 self._add_line(line)
         for family in merged(self.families):
-            for positions, tables in lowered(family, self.piece.needs.analytic):
+            for positions, tables in lowered(family, self.piece.needs.fields):
                 if isinstance(tables, CostModelError):
                     self._add_fault(positions[0], tables)
                 else:

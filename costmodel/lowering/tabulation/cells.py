@@ -12,7 +12,7 @@ from costmodel.lowering.nest import LoweredStage, Nest
 from costmodel.lowering.tabulation import access, limits, walks
 from costmodel.lowering.tabulation.history import ProgramOrder, StoreHistory, history_of, statements_of
 from costmodel.lowering.tabulation.rows import StoreRow, rows_of
-from costmodel.lowering.tabulation.tables import SCOPES, Bucket, layout_of
+from costmodel.lowering.tabulation.tables import SCOPES, Bucket, OptionalFields, layout_of
 from costmodel.schedule.arith.scalar import Value, choose, less, product
 from costmodel.schedule.steps import THREADS, Annotation
 from costmodel.support.errors import CostModelError
@@ -47,11 +47,8 @@ class TableCells:
         self.values[start : start + stride * len(values) : stride] = values
 
 
-def cells_of(graph: Graph, nest: Nest, order: ProgramOrder, target: Target, analytic: bool) -> TableCells:
-    """The cells of a nest, in the smallest bucket that holds them.
-
-    Without `analytic`, the fields that TVM's columns do not need are left blank, which saves time.
-    """
+def cells_of(graph: Graph, nest: Nest, order: ProgramOrder, target: Target, fields: OptionalFields) -> TableCells:
+    """The cells of a nest, in the smallest bucket that holds them."""
     rows = [row for lowered in order for row in rows_of(lowered)]
     bucket = _bucket_of(rows)
     statements = statements_of(rows, order)
@@ -66,7 +63,7 @@ def cells_of(graph: Graph, nest: Nest, order: ProgramOrder, target: Target, anal
     packed = packable(nest) if target.layout_rewrite else {}
     for store, row in enumerate(rows):
         _fill_store(cells, row, store)
-        _fill_buffers(cells, nest, row, store, analytic)
+        _fill_buffers(cells, nest, row, store, fields)
         cells.set(store, temporary=int(row.tensor not in graph.outputs))
         rewrites = [target.layout_rewrite if tensor in packed else 0 for tensor in row.accesses]
         cells.set_line("packed", store * bucket.buffers, 1, rewrites)
@@ -164,7 +161,7 @@ def _unroll_depth(lowered: LoweredStage) -> Value:
     return depth
 
 
-def _fill_buffers(cells: TableCells, nest: Nest, row: StoreRow, store: int, analytic: bool) -> None:
+def _fill_buffers(cells: TableCells, nest: Nest, row: StoreRow, store: int, fields: OptionalFields) -> None:
     per_line = cells.bucket.stores * cells.bucket.buffers
     innermost = {loop.kind: loop for loop in row.loops}
     threads = next((innermost[binding] for binding in THREADS if binding in innermost), None)
@@ -180,30 +177,35 @@ def _fill_buffers(cells: TableCells, nest: Nest, row: StoreRow, store: int, anal
         cells.set(offset, element_bytes=bytes_of(tensor.dtype), loads=row.reads[tensor], scope=SCOPES.index(scope))
         cells.set_line("shape", offset, per_line, shape)
         cells.set_line("allocated", offset, per_line, allocated)
-        _fill_accesses(cells, offset, accesses, shape)
-        if not analytic:
-            continue
-        indices = accesses[0]
-        for loop, walk in walks.loop_walks(indices, allocated).items():
-            cells.set(loop.depth * per_line + offset, reach=walk.reach, step=walk.step)
-        if tensor is row.tensor:
-            cells.set(store, period=_parallel_period(row.loops, indices, allocated))
-        if threads:
-            _fill_warp(cells, offset, indices, allocated, threads, innermost.get(Annotation.VECTORIZE))
+        _fill_spans(cells, offset, accesses)
+        if OptionalFields.TVM_STRIDES in fields:
+            _fill_tvm_strides(cells, offset, accesses, shape)
+        if OptionalFields.WALKS in fields:
+            _fill_walks(cells, offset, accesses[0], allocated)
+            if threads:
+                _fill_warp(cells, offset, accesses[0], allocated, threads, innermost.get(Annotation.VECTORIZE))
+            if tensor is row.tensor:
+                cells.set(store, period=_parallel_period(row.loops, accesses[0], allocated))
 
 
-def _fill_accesses(cells: TableCells, offset: int, accesses: list[list[Index]], shape: list[Value]) -> None:
-    """Fill the spans and strides of one buffer, as TVM estimates them."""
+def _fill_spans(cells: TableCells, offset: int, accesses: list[list[Index]]) -> None:
     loops = cells.bucket.loops
     per_line = cells.bucket.stores * cells.bucket.buffers
     for dim, indices in enumerate(zip(*accesses)):
         spans = access.spans(list(dict.fromkeys(indices)), loops)
         cells.set_line("span", dim * loops * per_line + offset, per_line, spans)
-    first_use = cells.starts["uses"] + offset
-    first_stride = cells.starts["stride"] + offset
+
+
+def _fill_tvm_strides(cells: TableCells, offset: int, accesses: list[list[Index]], shape: list[Value]) -> None:
+    per_line = cells.bucket.stores * cells.bucket.buffers
     for depth, (used, stride) in access.strides(accesses, shape).items():
-        cells.values[first_use + depth * per_line] = used
-        cells.values[first_stride + depth * per_line] = stride
+        cells.set(depth * per_line + offset, uses=used, stride=stride)
+
+
+def _fill_walks(cells: TableCells, offset: int, indices: list[Index], allocated: list[Value]) -> None:
+    per_line = cells.bucket.stores * cells.bucket.buffers
+    for loop, walk in walks.loop_walks(indices, allocated).items():
+        cells.set(loop.depth * per_line + offset, reach=walk.reach, step=walk.step)
 
 
 def _parallel_period(loops: list[Loop], indices: list[Index], allocated: list[Value]) -> Value:

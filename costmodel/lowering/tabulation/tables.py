@@ -7,6 +7,7 @@ numbers lie in one flat run of cells, field after field.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from enum import Flag, auto
 from functools import lru_cache
 from typing import Annotated, Generic, NamedTuple, TypeVar, get_args
 
@@ -90,6 +91,17 @@ class Tables(Generic[A]):
     float64_flops: Annotated[A, Static("", "float32")]  # those of them in operations that compute in float64
     compulsory_bytes: Annotated[A, Static("", "float32")]  # of its inputs and outputs
     allowance: Annotated[A, Static("U", "float32")]
+
+
+class OptionalFields(Flag):
+    """The fields of `Tables` that take long to fill. Those that no feature set reads are left blank."""
+
+    NONE = 0
+    TVM_STRIDES = auto()
+    """`uses` and `stride`, which are TVM's guesses."""
+    WALKS = auto()
+    """`reach`, `step`, `period` and the fields of a warp, which say how a store really moves through memory."""
+    ALL = TVM_STRIDES | WALKS
 
 
 class Bucket(NamedTuple):

@@ -14,7 +14,7 @@ from costmodel.lowering.nest import Nest
 from costmodel.lowering.tabulation.cells import TableCells, cells_of, graph_totals
 from costmodel.lowering.tabulation.history import ProgramOrder, program_order
 from costmodel.lowering.tabulation.registers import RegisterProgram, assemble
-from costmodel.lowering.tabulation.tables import Bucket, layout_of, padded
+from costmodel.lowering.tabulation.tables import Bucket, OptionalFields, layout_of, padded
 from costmodel.schedule.arith.batch import Vectors
 from costmodel.schedule.arith.tape import Tape
 from costmodel.schedule.choices import unpacked
@@ -23,6 +23,7 @@ from costmodel.schedule.program import KindName
 from costmodel.schedule.sketch import Sketch, Structure
 from costmodel.schedule.state import State
 from costmodel.support.errors import CostModelError
+from costmodel.support.garbage import garbage_collection_paused
 
 if TYPE_CHECKING:
     import jax
@@ -111,7 +112,7 @@ def tables_of(sketch: Sketch) -> SketchTables:
 def _sketch_tables(structure: Structure) -> SketchTables:
     tape = Tape()
     nest = lower(State(structure.graph, structure.steps, tape), as_featurised=True)
-    cells = cells_of(structure.graph, nest, program_order(nest), structure.target, analytic=True)
+    cells = cells_of(structure.graph, nest, program_order(nest), structure.target, OptionalFields.ALL)
     varying = layout_of(cells.bucket).varying
     program, registers = assemble(tape, cells.values[:varying])
     static = np.array(cells.values[varying:], np.float32)
@@ -119,15 +120,16 @@ def _sketch_tables(structure: Structure) -> SketchTables:
     return SketchTables(bucket, registers, static, program).padded(bucket.rounded())
 
 
-def family_tables(family: Family, analytic: bool = True) -> FamilyTables:
-    """Lower all of a family's schedules at once, with no padding. `analytic` is as for `cells_of`."""
+@garbage_collection_paused()
+def family_tables(family: Family, fields: OptionalFields = OptionalFields.ALL) -> FamilyTables:
+    """Lower all of a family's schedules at once, with no padding."""
     structure = family.structure
     with np.errstate(over="raise", invalid="raise", divide="raise"):
         batch = Vectors(family.knobs)
         nest, order = _lower_family(family, batch)
         if family.size > 1 and any(lowered.widened for lowered in nest.stages.values()):
             raise _InexactFamilyError
-        cells = cells_of(structure.graph, nest, order, structure.target, analytic)
+        cells = cells_of(structure.graph, nest, order, structure.target, fields)
     return _evaluated(cells, batch, graph_totals(structure.graph))
 
 
@@ -154,33 +156,37 @@ def _lower_family(family: Family, batch: Vectors) -> tuple[Nest, ProgramOrder]:
     return nest, {lowered: places[lowered.stage] for lowered in nest.stages.values()}
 
 
-def lowered(placed: IndexedFamily, analytic: bool = True) -> Iterator[tuple[np.ndarray, FamilyTables | CostModelError]]:
+def lowered(
+    placed: IndexedFamily, fields: OptionalFields = OptionalFields.ALL
+) -> Iterator[tuple[np.ndarray, FamilyTables | CostModelError]]:
     """Lower a family, and yield the positions of some of its schedules with their tables, until all are done.
 
     A family that cannot be lowered is halved until the schedule at fault is alone. That one gets its error.
     """
     size = placed.family.size
     try:
-        yield placed.positions, family_tables(placed.family, analytic)
+        yield placed.positions, family_tables(placed.family, fields)
     except _InexactFamilyError:
         for row in range(size):
-            yield from lowered(placed.select(slice(row, row + 1)), analytic)
+            yield from lowered(placed.select(slice(row, row + 1)), fields)
     except (CostModelError, ArithmeticError) as error:
         if size > 1:
-            yield from lowered(placed.select(slice(size // 2)), analytic)
-            yield from lowered(placed.select(slice(size // 2, None)), analytic)
+            yield from lowered(placed.select(slice(size // 2)), fields)
+            yield from lowered(placed.select(slice(size // 2, None)), fields)
         elif isinstance(error, CostModelError):
             yield placed.positions, error
         else:
             raise
 
 
-def all_lowered(families: Iterable[IndexedFamily], analytic: bool = True) -> tuple[np.ndarray, list[FamilyTables]]:
+def all_lowered(
+    families: Iterable[IndexedFamily], fields: OptionalFields = OptionalFields.ALL
+) -> tuple[np.ndarray, list[FamilyTables]]:
     """Lower families, and raise if any schedule cannot be. Returns each schedule's position in turn, and the tables."""
     all_positions = []
     all_tables = []
     for placed in merged(families):
-        for positions, tables in lowered(placed, analytic):
+        for positions, tables in lowered(placed, fields):
             if isinstance(tables, CostModelError):
                 raise tables
             all_positions.append(positions)

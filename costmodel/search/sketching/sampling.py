@@ -15,6 +15,7 @@ from costmodel.search.sketching.knobs import NoValidScheduleError, sample_knobs
 from costmodel.search.sketching.placing import ABSENT, DrawnFamily, Placer, can_place
 from costmodel.search.sketching.rules import Rule
 from costmodel.search.sketching.space import Space
+from costmodel.support.garbage import garbage_collection_paused
 
 _Answers = tuple[int, ...]
 """The answers to a space's first questions, in order: a path in the tree of decisions."""
@@ -197,6 +198,7 @@ def _hash_multipliers(count: int) -> UInt64[np.ndarray, " column"]:
     return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
 
 
+@garbage_collection_paused()
 def sample_schedules(
     graph: Graph, target: Target | str, count: int, seed: int | np.random.Generator = 0, rules: Sequence[Rule] = ()
 ) -> list[Schedule]:
