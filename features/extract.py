@@ -50,13 +50,22 @@ def _rows(
 
 rows = jax.jit(_rows, static_argnums=0)
 rows_from_host = quickly_compiled(_rows)
+_unoptimised_rows = quickly_compiled(_rows, level=0)
 
 
 def rows_of_families(
-    features: Features, buckets: Buckets, machine: Machine, families: Sequence[FamilyTables], given: GivenRows
+    features: Features,
+    buckets: Buckets,
+    machine: Machine,
+    families: Sequence[FamilyTables],
+    given: GivenRows,
+    optimised: bool = True,
 ) -> HostRows:
-    """Extract some families' features to the host, with each schedule's stores in the order of its program."""
-    extract = partial(rows_from_host, features, machine)
+    """Extract some families' features to the host, with each schedule's stores in the order of its program.
+
+    A job of a few thousand schedules ends sooner if its program is not `optimised`.
+    """
+    extract = partial(rows_from_host if optimised else _unoptimised_rows, features, machine)
     values, mask, valid = map(np.asarray, over_families(extract, families, buckets.holding(families), given))
     if features.by_step:
         return values, mask, valid

@@ -20,7 +20,7 @@ from costmodel.features.own import KIND, FeatureSet, OwnSet
 from costmodel.formats import migrations
 from costmodel.hardware.description import Hardware
 from costmodel.lowering.tabulation.tables import OptionalFields
-from costmodel.npu.sketches import FEATURE_NAMES
+from costmodel.npu.chip import FEATURE_NAMES
 from costmodel.schedule.program import KindName
 from costmodel.schedule.sketch import Structure
 from costmodel.support import plugins

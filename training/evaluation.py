@@ -1,5 +1,6 @@
 """Scoring records, ranking them, and judging scores against measured times."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast
@@ -12,6 +13,7 @@ from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.networks import Networks
 from costmodel.datasets.problems import report_unusable
 from costmodel.datasets.tasks import TaskId
+from costmodel.features.core.compiling import while_compiling
 from costmodel.graph.workloads.keys import canonical
 from costmodel.hardware.description import Hardware
 from costmodel.model.model import Model
@@ -89,7 +91,7 @@ def scored(models: Mapping[str, NamedModel], chunks: Iterable[Dataset]) -> Score
     parts = []
     members = []
     times = []
-    for data in chunks:
+    for data in _compiling_network(usual, iter(chunks)):
         own_members = np.zeros((len(data), usual.design.network.members), np.float32)
         own_times = usual.times(np.zeros(len(data)))
         for model, hardware, kernel, mask in _groups(models, data):
@@ -101,6 +103,18 @@ def scored(models: Mapping[str, NamedModel], chunks: Iterable[Dataset]) -> Score
         times.append(own_times)
     joined_times = {name: np.concatenate([each[name] for each in times]) for name in times[0]}
     return ScoredRecords(Dataset.join(parts), np.concatenate(members), joined_times, models)
+
+
+def _compiling_network(model: Model, chunks: Iterator[Dataset]) -> Iterator[Dataset]:
+    """The same chunks. The model's network is traced and compiled while XLA compiles the features of the first."""
+
+    def score_one_store() -> None:
+        if not model.design.parts:  # a researcher's code runs only on the caller's thread
+            model.score_rows(np.zeros((1, 1, len(model.features.names)), np.float32), np.ones((1, 1), bool))
+
+    with while_compiling(score_one_store):
+        first = list(itertools.islice(chunks, 1))
+    return itertools.chain(first, chunks)
 
 
 def _model_for(task: TaskId, models: Mapping[str, NamedModel]) -> NamedModel:

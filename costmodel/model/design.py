@@ -1,5 +1,6 @@
 """A model without its weights."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
@@ -67,6 +68,13 @@ class Design(NamedTuple):
         self, weights: Weights, rows: Float[Array, "N S column"], mask: Bool[Array, "N S"]
     ) -> Float[Array, "member N"]:
         """Each member's score of each schedule."""
+        score = self.scorer(rows, mask)
+        return jnp.stack([score(own) for own in self.by_member(weights)])
+
+    def scorer(
+        self, rows: Float[Array, "N S column"], mask: Bool[Array, "N S"]
+    ) -> Callable[[Weights], Float[Array, " N"]]:
+        """The function from one member's weights to its scores of these schedules."""
         if self.network.parts:
             from costmodel.model.networks.identity import check_unchanged
 
@@ -75,8 +83,7 @@ class Design(NamedTuple):
         def score(own: Weights, rows: Array, mask: Array) -> Array:
             return self.member(own)(rows, mask)
 
-        of_batch = jax.vmap(score, in_axes=(None, 0, 0))
-        return jnp.stack([of_batch(own, rows, mask) for own in self.by_member(weights)])
+        return lambda own: jax.vmap(score, in_axes=(None, 0, 0))(own, rows, mask)
 
     def identified(self) -> "Design":
         """This design with a researcher's network under the label of what it computes at present."""

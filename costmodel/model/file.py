@@ -83,7 +83,7 @@ def read_model(source: PathLike) -> ModelFile:
         return _read_file(Path(source))
     shipped = shipped_files()
     if str(source) in shipped:
-        return _read_file(shipped[str(source)])
+        return _read_file(shipped[str(source)], is_shipped=True)
     if str(source) == UNFITTED:
         design, weights = unfitted()
         return ModelFile(design, weights, hardware=None, info={})
@@ -100,10 +100,13 @@ def is_model_file(path: Path) -> bool:
         return False
 
 
-def _read_file(path: Path) -> ModelFile:
+def _read_file(path: Path, is_shipped: bool = False) -> ModelFile:
+    """The shapes of a shipped model's weights are not checked, since that would import Flax."""
     try:
         metadata, arrays = _unpack(path)
         design = _checked_design(metadata, arrays)
+        if not (is_shipped or design.parts or _shapes_match(design, arrays)):
+            raise ValueError("its weights do not match its description")
     except CostModelError as error:
         raise CostModelError(f"{path}: cannot use this model: {str(error).rstrip('.')}. Upgrade costmodel.") from error
     except OSError as error:
@@ -137,8 +140,6 @@ def _checked_design(metadata: _ModelMetadata, arrays: dict[str, np.ndarray]) -> 
         raise CostModelError(f"it needs the feature sets {metadata.feature_versions}")
     if _checksum(design, arrays) != metadata.sha256:
         raise ValueError("its weights do not match its description and checksum")
-    if not design.parts and not _shapes_match(design, arrays):
-        raise ValueError("its weights do not match its description")
     if not _are_finite_float32(arrays):
         raise ValueError("its weights are not finite float32 numbers")
     return design

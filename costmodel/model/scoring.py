@@ -128,5 +128,5 @@ valid_scores_quick_start = quickly_compiled(_valid_scores)
 def scores_of_rows(
     design: Design, weights: Weights, rows: Float[Array, "N S column"], mask: Bool[Array, "N S"]
 ) -> Float[Array, "N member"]:
-    """Each member's score of features that have been extracted already."""
-    return design.scores(weights, rows, mask).T
+    """Each member's score of features that have been extracted already. The members share one program."""
+    return jax.vmap(design.scorer(rows, mask), out_axes=1)(weights)

@@ -13,6 +13,8 @@ CUBE_SCOPES = ("L0A", "L0B", "L0C")
 """The memories that hold the cube unit's two operands and its result."""
 ON_CHIP_SCOPES = ("UB", "L1", *CUBE_SCOPES)
 """UB is the vector unit's buffer, and L1 stages operands for the cube unit."""
+FEATURE_NAMES = tuple(f"{scope.lower()}_{size}_peak" for size in ("plain", "aligned") for scope in ON_CHIP_SCOPES)
+"""The columns of the feature set `on_chip`."""
 SCOPES = ("GM", *ON_CHIP_SCOPES)
 """Every memory, in the order of results. GM is main memory, which has no limit."""
 

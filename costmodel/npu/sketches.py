@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from costmodel.hardware.description import Hardware
 from costmodel.npu import memory
 from costmodel.npu.analysis.analysis import KernelAnalysis
-from costmodel.npu.chip import ON_CHIP_SCOPES, Chip
+from costmodel.npu.chip import FEATURE_NAMES, Chip
 from costmodel.npu.kernels.fusion import OperationLoop, all_axes
 from costmodel.npu.kernels.graphs import GraphReader
 from costmodel.npu.kernels.kernel import AxisKey
@@ -23,8 +23,6 @@ from costmodel.npu.memory_table import MemoryTable, build_memory_table
 from costmodel.npu.splits import TileFormula, TileFormulas, splits_by_operation
 from costmodel.schedule.arith.tape import Symbol
 from costmodel.schedule.sketch import Sketch
-
-FEATURE_NAMES = tuple(f"{scope.lower()}_{size}_peak" for size in ("plain", "aligned") for scope in ON_CHIP_SCOPES)
 
 _NO_KNOB = -1
 """It indexes the 1 that is appended to the knobs."""

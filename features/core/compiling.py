@@ -10,7 +10,10 @@ import hashlib
 import importlib.metadata
 import logging
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -26,6 +29,8 @@ _TRACED_PACKAGES = ("features", "model", "lowering", "schedule", "blocks", "npu"
 _TRACED_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision")
 
 ArrayType = tuple[tuple[int, ...], np.dtype]
+
+_start_other_work = ContextVar[Callable[[], object]]("start_other_work", default=lambda: None)
 
 
 class StaticArgument(Hashable, Protocol):
@@ -47,9 +52,12 @@ def jitted(function: Callable[..., Result], level: int, static: tuple[int, ...] 
 
 
 def quickly_compiled(
-    function: Callable[Concatenate[Static, Arguments], Result],
+    function: Callable[Concatenate[Static, Arguments], Result], level: int = 2
 ) -> Callable[Concatenate[Static, Arguments], Result]:
-    """Jit a function for calls from the host whose start matters most. Its first argument is static."""
+    """Jit a function for calls from the host whose start matters most. Its first argument is static.
+
+    At the optimisation level 0 it compiles in a third of the time, and runs at a quarter of the speed.
+    """
 
     @functools.cache
     def compiled(static: Static, tree: jax.tree_util.PyTreeDef, types: tuple[ArrayType, ...]) -> Callable[..., Result]:
@@ -58,9 +66,11 @@ def quickly_compiled(
             return function(static, *args, **kwargs)
 
         if _cache_folder() is None or static.parts:  # only the package's own code is known not to have changed
-            return jax.jit(of_leaves, compiler_options=_options(2))
+            return jax.jit(of_leaves, compiler_options=_options(level))
         key = (function.__module__, function.__name__, static, str(tree), types)
-        return jax.jit(_with_kept_trace(of_leaves, types, key), compiler_options=_options(2))
+        program = jax.jit(_with_kept_trace(of_leaves, types, key), compiler_options=_options(level))
+        _start_other_work.get()()
+        return program
 
     def run(static: Static, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         leaves, tree = jax.tree.flatten((args, kwargs))
@@ -68,6 +78,22 @@ def quickly_compiled(
         return compiled(static, tree, types)(*leaves)
 
     return run
+
+
+@contextmanager
+def while_compiling(work: Callable[[], object]) -> Iterator[None]:
+    """Do some work on another thread if this block has to wait for XLA, which leaves Python idle.
+
+    The block ends when the work has. The work may never start, and its errors are dropped, so it should only warm
+    caches up.
+    """
+    thread = ThreadPoolExecutor(1)
+    token = _start_other_work.set(functools.cache(lambda: thread.submit(work)))
+    try:
+        yield
+    finally:
+        _start_other_work.reset(token)
+    thread.shutdown()
 
 
 def _with_kept_trace(

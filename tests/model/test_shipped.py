@@ -34,6 +34,11 @@ def backends(logs, **reading):
     return {"c" if flag else "llvm" for flag in data.padded()[0][:, 0, data.columns.index("analytic.c_backend")]}
 
 
+@pytest.mark.parametrize("name", sorted(shipped_files()))
+def test_a_shipped_model_passes_the_checks_of_any_other_file(name):
+    assert cm.load_model(shipped_files()[name]).design == cm.load_model(name).design
+
+
 def test_the_shipped_files_are_small():
     assert {"x86", "gpu"} <= shipped_files().keys()
     assert all(path.stat().st_size < 1e6 for path in shipped_files().values())

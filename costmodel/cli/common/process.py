@@ -12,8 +12,9 @@ from typing import NoReturn
 
 from costmodel.support.compilations import keep_compilations
 from costmodel.support.errors import CostModelError, log, printable
+from costmodel.support.imports import when_imported
 
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_OBJECTS_BETWEEN_COLLECTIONS = 300_000
 _USER_ERROR = 2
 _ENDED_BY_SIGNAL = 128
 """Shells report this plus the signal's number."""
@@ -53,6 +54,7 @@ def run(command: Callable[[], object]) -> None:
 def _set_up() -> None:
     # Importing JAX makes objects that all stay, and looking for cycles among them is a fifth of a short command.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    when_imported("jax", lambda _: gc.freeze())
     atexit.register(gc.freeze)
     keep_compilations()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a name's letters still gets the result

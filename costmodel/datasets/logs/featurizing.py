@@ -22,15 +22,21 @@ from costmodel.hardware.target import Target
 from costmodel.schedule.sketch import Schedule, Structure
 from costmodel.support.errors import CostModelError
 
+_RECORDS_WORTH_OPTIMISING = 2000
+"""For fewer, XLA's optimisations cost a first command seconds, and save a later one a tenth of a second."""
+
 
 class Featurizer:
-    """Extracts the features of Ansor's records. It can be sent to another machine before its first use."""
+    """Extracts the features of so many `logs` of Ansor's. It can be sent to another machine before its first use."""
 
-    def __init__(self, features: Features, definitions: Definitions) -> None:
+    def __init__(self, features: Features, definitions: Definitions, logs: int = 1) -> None:
         self.features = features
         self.definitions = definitions
         self.needs = Needs(fields=features.fields, sketches=bool(features.of_sketch))
         self._buckets = Buckets(PaddingBudget.FROM_LOGS)
+        self._logs = logs
+        self._records_seen = 0
+        self._expected_records = 0
 
     def __call__(self, piece: Piece, origin: Origin) -> Featurized:
         """Lower a piece, and featurise it."""
@@ -44,6 +50,9 @@ class Featurizer:
 
     def of_run(self, run: LoweredRun, origin: Origin) -> Featurized:
         """Featurise a run that has been lowered."""
+        records = sum(len(piece.line) for piece in run.pieces)
+        self._expected_records = self._expected_records or records * self._logs
+        self._records_seen += records
         targets = {target for piece in run.pieces for _, target in piece.tasks}
         machines = {target: origin.machine(target) for target in targets}
         data = Dataset.join([self._dataset(piece, machines) for piece in run.pieces]).in_line_order()
@@ -66,6 +75,7 @@ class Featurizer:
         sketches = self._sketches(piece)
         rows: list[np.ndarray] = []
         used_machines = set()
+        optimised = max(self._expected_records, self._records_seen) >= _RECORDS_WORTH_OPTIMISING
         for target, families in _families_by_target(piece).items():
             hardware = machines[target] or generic_hardware(target)
             used_machines.add(hardware)
@@ -73,7 +83,9 @@ class Featurizer:
             given = extract.given_rows(self.features, sketches, hardware, positions)
             tables = [family.tables for family in families]
             machine = machine_of(hardware, target)
-            values, mask, valid = extract.rows_of_families(self.features, self._buckets, machine, tables, given)
+            values, mask, valid = extract.rows_of_families(
+                self.features, self._buckets, machine, tables, given, optimised
+            )
             ran = np.isfinite(records["time"][positions])  # what ran is valid, whatever the rules say
             mask = mask & (valid | ran)[:, None]
             check_finite(self.features, values, mask, piece.path, records["line"][positions])

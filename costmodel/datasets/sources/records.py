@@ -181,7 +181,7 @@ class AnsorLog(RecordSource):
         if options.ray:
             chunks = _featurized_on_cluster(sources, features, options.ray)
         else:
-            featurizer = Featurizer(features, options.definitions)
+            featurizer = Featurizer(features, options.definitions, len(sources))
             runs = lower_logs([source.path for source in sources], options.definitions, featurizer.needs)
             chunks = (featurizer.of_run(run, logs[run.pieces[0].path].origin) for run in runs)
         with progress("featurising") as report:
@@ -199,7 +199,7 @@ class AnsorLog(RecordSource):
 
 def _featurized_on_cluster(logs: Sequence[AnsorLog], features: Features, address: str) -> Iterator[Featurized]:
     cluster = Cluster(address)
-    featurizer = Featurizer(features, logs[0].options.definitions.portable())
+    featurizer = Featurizer(features, logs[0].options.definitions.portable(), len(logs))
     call = cluster.caller(featurizer)
     origins = {source.path: source.origin for source in logs}
 
