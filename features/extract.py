@@ -57,7 +57,7 @@ def rows_of_families(
     features: Features,
     buckets: Buckets,
     machine: Machine,
-    families: Sequence[FamilyTables],
+    lowered: Iterable[FamilyTables],
     given: GivenRows,
     optimised: bool = True,
 ) -> HostRows:
@@ -65,6 +65,7 @@ def rows_of_families(
 
     A job of a few thousand schedules ends sooner if its program is not `optimised`.
     """
+    families = list(lowered)
     extract = partial(rows_from_host if optimised else _unoptimised_rows, features, machine)
     values, mask, valid = map(np.asarray, over_families(extract, families, buckets.holding(families), given))
     if features.by_step:
@@ -105,7 +106,7 @@ def given_rows(
 
 
 def by_target(
-    function: Callable[[Machine, list[FamilyTables], GivenRows], Result],
+    function: Callable[[Machine, Iterator[FamilyTables], GivenRows], Result],
     features: Features,
     families: Iterable[IndexedFamily],
     sketches: Iterable[OfSketch],

@@ -1,7 +1,7 @@
 """A trained model: the extractor and the network as one jitted function of a program's knobs."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,7 +15,7 @@ from costmodel.features import extract
 from costmodel.features.blocks.tiles import block_machine, gpu_of
 from costmodel.features.core import batching
 from costmodel.features.core.batching import KnobsLike, Programs, programs_in
-from costmodel.features.core.families import Buckets, PaddingBudget, over_families
+from costmodel.features.core.families import Buckets, PaddingBudget, while_lowering
 from costmodel.features.core.machine import HardwareLike
 from costmodel.features.core.nests import Machine
 from costmodel.features.extract import OfSketch, by_sketch
@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from flax import nnx
 
 _SCHEDULES_LOWERED_AT_ONCE = 1 << 16
+_MANY_SCHEDULES = 1000
+"""Whoever scores so many in one call is taken to be searching, and gets a program with little padding."""
 _ROWS_CHUNK = 256
 _STORES_MULTIPLE = 4
 
@@ -48,8 +50,8 @@ _Static = tuple[Design, Hardware | None, Provenance]
 
 
 @lru_cache(maxsize=64)
-def _buckets(design: Design, budget: PaddingBudget) -> Buckets:
-    return Buckets(budget)
+def _buckets(design: Design) -> Buckets:
+    return Buckets(PaddingBudget.IN_MEMORY)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -186,21 +188,17 @@ class Model:
         return np.concatenate(scores)
 
     def predict_families(
-        self,
-        families: Sequence[IndexedFamily],
-        hardware: HardwareLike,
-        many: bool = False,
-        sketches: Iterable[OfSketch] = (),
+        self, families: Sequence[IndexedFamily], hardware: HardwareLike, sketches: Iterable[OfSketch] = ()
     ) -> np.ndarray:
-        """Score the schedules of some families, by position. If `many` are to come, it compiles for a tight bucket."""
+        """Score the schedules of some families, by position."""
         self.features.check_describes(KindName.LOOP_NESTS)
         for placed in families:
             self.provenance.check("gpu" if placed.family.structure.target.gpu else "cpu")
-        buckets = _buckets(self.design, PaddingBudget.SEARCHING if many else PaddingBudget.IN_MEMORY)
+        many = sum(placed.family.size for placed in families) >= _MANY_SCHEDULES
 
-        def of_target(machine: Machine, tables: list[FamilyTables], given: GivenRows) -> np.ndarray:
+        def of_target(machine: Machine, tables: Iterator[FamilyTables], given: GivenRows) -> np.ndarray:
             function = partial(scoring.valid_scores_quick_start, self.design, self.weights, jax.device_put(machine))
-            return np.asarray(over_families(function, tables, buckets.holding(tables), given))
+            return while_lowering(function, tables, _buckets(self.design), given, many)
 
         return self.checked(extract.by_target(of_target, self.features, families, sketches, hardware, self.hardware))
 

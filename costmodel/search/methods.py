@@ -46,7 +46,7 @@ def random_search(pool: Pool) -> None:
         wanted = min(pool.left, _MAX_SAMPLE_SIZE)
         sample = sampler.sample(wanted)
         if sample.size:
-            scores = objective.model.predict_families(sample.families, objective.hardware, many=True)
+            scores = objective.model.predict_families(sample.families, objective.hardware)
             pool.drawn.append((sample, scores))
             pool.spent += sample.size
         if sample.size < wanted:

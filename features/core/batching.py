@@ -123,6 +123,11 @@ def in_chunks(
     return map_chunks(run, total, size)
 
 
+def calling_threads() -> int:
+    """How many threads it takes to keep the device busy."""
+    return usable_cores() if jax.default_backend() == "cpu" else 2
+
+
 def map_chunks(run: Callable[[slice], Result], total: int, size: int) -> Result:
     """Call `run` on each slice of `size` out of `total` rows, on all cores, and join its arrays as NumPy's.
 
@@ -139,6 +144,6 @@ def map_chunks(run: Callable[[slice], Result], total: int, size: int) -> Result:
         for whole, array in zip(jax.tree.leaves(joined), jax.tree.leaves(result)):
             whole[part] = np.asarray(array)[: total - start]
 
-    with ThreadPoolExecutor(usable_cores() if jax.default_backend() == "cpu" else 2) as threads:
+    with ThreadPoolExecutor(calling_threads()) as threads:
         list(threads.map(fill, range(0, total, size)))
     return joined

@@ -1,14 +1,16 @@
 """Running an array function on families of any structures and tasks, with one compilation for each bucket."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from costmodel.features.core.batching import map_chunks
+from costmodel.features.core.batching import calling_threads
 from costmodel.lowering.tabulation.tables import Bucket, covering, layout_of
 from costmodel.lowering.tabulation.tabulate import FamilyTables, GivenRows, ScheduleTables, side_by_side
 
@@ -19,13 +21,14 @@ _STANDARD = (Bucket(24, 4, 4, 4, 1), Bucket(24, 8, 6, 6, 3))
 
 # The multiples that a bucket's sizes are rounded up to.
 _LOOSE_MULTIPLES = Bucket(16, 4, 2, 2, 3)
-_TIGHT_MULTIPLES = Bucket(4, 1, 1, 1, 1)
+_TIGHT_MULTIPLES = Bucket(2, 1, 1, 1, 1)
 _LONG_PROGRAM_MULTIPLES = Bucket(2, 16, 1, 1, 1)
 
 _LONG_PROGRAM_STORES = 32
 """Some tables grow with the square of the stores, so past this many, much padding would cost too much memory."""
 _TOLERATED_PADDING = 1.25
-_CELLS_IN_CACHE = 1 << 19
+_NEAR_PADDING = 2
+_CELLS_IN_CACHE = 1 << 20
 _MOST_CELLS_A_CALL = 1 << 25
 
 
@@ -36,8 +39,6 @@ class PaddingBudget(float, Enum):
     """About as much time as one compilation takes."""
     FROM_LOGS = 4e8
     """Less, since a command keeps what it compiles for its next run."""
-    SEARCHING = 0
-    """None, since many more schedules of the same kind will follow."""
 
 
 class Buckets:
@@ -52,15 +53,13 @@ class Buckets:
         self._compiled: set[Bucket] = set()
         self._wasted: Counter[Bucket] = Counter()
 
-    def holding(self, families: Sequence[FamilyTables]) -> Bucket:
-        """The bucket to run these families in."""
+    def holding(self, families: Sequence[FamilyTables], many: bool = False) -> Bucket:
+        """The bucket to run these families in. If `many` like them are likely to follow, it is never a loose one."""
         needed = covering(family.bucket for family in families)
         if needed.stores > _LONG_PROGRAM_STORES:
             return needed.multiples(_LONG_PROGRAM_MULTIPLES)
-        loose = next((each for each in _STANDARD if each.holds(needed)), needed.multiples(_LOOSE_MULTIPLES))
-        compiled = sorted(each for each in self._compiled if each.holds(needed))
-        chosen = min([loose, *compiled], key=_cells)
         tight = needed.multiples(_TIGHT_MULTIPLES)
+        chosen = (self.compiled_near(needed) or tight) if many else self._loose(needed)
         if chosen not in self._compiled or _cells(chosen) > _TOLERATED_PADDING * _cells(tight):
             schedules = sum(family.size for family in families)
             self._wasted[tight] += (_cells(chosen) - _cells(tight)) * schedules
@@ -69,30 +68,93 @@ class Buckets:
         self._compiled.add(chosen)
         return chosen
 
+    def compiled_near(self, needed: Bucket) -> Bucket | None:
+        """The smallest compiled bucket that holds this one, unless it is far larger."""
+        most_cells = _NEAR_PADDING * _cells(needed.multiples(_TIGHT_MULTIPLES))
+        near = [each for each in self._compiled_around(needed) if _cells(each) <= most_cells]
+        return min(near, key=_cells, default=None)
+
+    def _loose(self, needed: Bucket) -> Bucket:
+        standard = next((each for each in _STANDARD if each.holds(needed)), needed.multiples(_LOOSE_MULTIPLES))
+        return min([standard, *self._compiled_around(needed)], key=_cells)
+
+    def _compiled_around(self, needed: Bucket) -> list[Bucket]:
+        return sorted(each for each in self._compiled if each.holds(needed))
+
 
 def _cells(bucket: Bucket) -> int:
     return layout_of(bucket).size
 
 
+class _Chunk(NamedTuple):
+    """The schedules of one call: the number of those before them, and their tables."""
+
+    start: int
+    families: list[FamilyTables]
+
+
 def over_families(
-    function: Callable[[ScheduleTables], Result], families: Sequence[FamilyTables], bucket: Bucket, given: GivenRows
+    function: Callable[[ScheduleTables], Result], families: Iterable[FamilyTables], bucket: Bucket, given: GivenRows
 ) -> Result:
-    """The function's results for all the families' schedules in order, as NumPy arrays with a row for each."""
+    """The function's results for all the families' schedules in order, as NumPy arrays with a row for each.
+
+    Other threads run the function, while this one takes the next family from `families`.
+    """
     size = _chunk_size(bucket)
-    chunks = list(_chunks((family.padded(bucket) for family in families), size))
+    chunks = _chunks((family.padded(bucket) for family in families), size)
 
-    def run(part: slice) -> Result:
-        given_rows = {name: rows[part] for name, rows in given.items()}
-        return function(side_by_side(chunks[part.start // size], size, given_rows))
+    def launch(chunk: _Chunk) -> Result:
+        given_rows = {name: rows[chunk.start : chunk.start + size] for name, rows in given.items()}
+        return function(side_by_side(chunk.families, size, given_rows))
 
-    return map_chunks(run, sum(family.size for family in families), size)
+    def fetch(chunk: _Chunk, result: Result) -> Result:
+        schedules = sum(family.size for family in chunk.families)
+        return jax.tree.map(lambda array: np.asarray(array)[:schedules], result)
+
+    first = next(chunks)
+    launched = launch(first)  # alone, so that only one thread compiles
+    with ThreadPoolExecutor(calling_threads()) as threads:
+        others = list(threads.map(lambda chunk: fetch(chunk, launch(chunk)), chunks))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), fetch(first, launched), *others)
+
+
+def while_lowering(
+    function: Callable[[ScheduleTables], jax.Array],
+    families: Iterator[FamilyTables],
+    buckets: Buckets,
+    given: GivenRows,
+    many: bool,
+) -> np.ndarray:
+    """A number for each schedule of some families that are yet to be lowered. `many` is as for `Buckets.holding`.
+
+    The right bucket is known only once all are lowered. But if a compiled one suits the first family, XLA starts at
+    once, and goes on for as long as the next family fits too.
+    """
+    first = next(families)
+    early_bucket = buckets.compiled_near(first.bucket)
+    late: Iterator[FamilyTables] = itertools.chain([first], families)
+    results = []
+    if early_bucket:
+
+        def fits(family: FamilyTables) -> bool:
+            return early_bucket.holds(family.bucket)
+
+        early, late = itertools.tee(late)
+        results.append(over_families(function, itertools.takewhile(fits, early), early_bucket, given))
+        late = itertools.dropwhile(fits, late)
+    rest = list(late)
+    if rest:
+        done = sum(map(len, results))
+        given = {name: rows[done:] for name, rows in given.items()}
+        results.append(over_families(function, rest, buckets.holding(rest, many), given))
+    return np.concatenate(results)
 
 
 def _chunk_size(bucket: Bucket) -> int:
     """The number of schedules in one call, which is a power of two."""
     in_cache = _CELLS_IN_CACHE // _cells(bucket)
     if bucket.stores > _LONG_PROGRAM_STORES:
-        wanted = 4 * _CELLS_IN_CACHE // _cells(bucket)
+        wanted = 2 * _CELLS_IN_CACHE // _cells(bucket)
     elif jax.default_backend() != "cpu":
         wanted = 4096
     elif bucket in _STANDARD:
@@ -103,22 +165,22 @@ def _chunk_size(bucket: Bucket) -> int:
     return 1 << (size.bit_length() - 1)
 
 
-def _chunks(families: Iterable[FamilyTables], size: int) -> Iterator[list[FamilyTables]]:
+def _chunks(families: Iterable[FamilyTables], size: int) -> Iterator[_Chunk]:
     """Cut and group the families, so that each chunk but the last has `size` schedules."""
-    chunk = []
+    chunk = _Chunk(0, [])
     room = size
     for family in families:
         start = 0
         while start < family.size:
             piece = family._replace(values=family.values[:, start : start + room])
-            chunk.append(piece)
+            chunk.families.append(piece)
             start += piece.size
             room -= piece.size
             if not room:
                 yield chunk
-                chunk = []
+                chunk = _Chunk(chunk.start + size, [])
                 room = size
-    if chunk:
+    if chunk.families:
         yield chunk
 
 

@@ -11,13 +11,13 @@ import pytest
 import costmodel as cm
 from costmodel import CostModelError, Sketch, te
 from costmodel.features import extract
-from costmodel.features.core.families import Buckets
+from costmodel.features.core.families import Buckets, while_lowering
 from costmodel.features.core.machine import machine_of
 from costmodel.features.sets import Features
 from costmodel.graph.workloads import operators
 from costmodel.lowering.lower import nest_of
 from costmodel.lowering.tabulation import tabulate
-from costmodel.lowering.tabulation.tables import Bucket, covering
+from costmodel.lowering.tabulation.tables import Bucket, covering, layout_of
 from costmodel.schedule.family import Family, families_of, merged
 
 EVERYTHING = Features(sets=("ansor", "loop_block", "analytic"))
@@ -187,5 +187,42 @@ def test_a_standard_bucket_serves_until_its_padding_has_used_up_the_budget():
     buckets = Buckets(budget=1e8)
     standard = buckets.holding(part(10, 19, 3, 3, 4, 1))
     chosen = [buckets.holding(part(4000, 10, 2, 3, 2, 1)) for _ in range(20)]
-    assert list(dict.fromkeys(chosen)) == [standard, Bucket(12, 2, 3, 2, 1)]
+    assert list(dict.fromkeys(chosen)) == [standard, Bucket(10, 2, 3, 2, 1)]
     assert buckets.holding(part(10, 99, 30, 9, 9, 9)).holds(Bucket(99, 30, 9, 9, 9))
+
+
+def numbered_family(first, size, *sizes):
+    """Tables in which every cell holds its schedule's number."""
+    bucket = Bucket(*sizes)
+    numbers = np.arange(first, first + size, dtype=np.float32)
+    values = np.stack([np.zeros_like(numbers), np.ones_like(numbers), numbers])
+    return tabulate.FamilyTables(bucket, np.full(layout_of(bucket).size, 2), values)
+
+
+def test_many_schedules_get_a_tight_bucket_unless_a_compiled_one_is_near():
+    buckets = Buckets(budget=1e12)
+    sizes = [(17, 3, 3, 4, 1), (15, 2, 3, 4, 1), (9, 2, 3, 2, 1)]
+    chosen = [buckets.holding([numbered_family(0, 1, *each)], many=True) for each in sizes]
+    assert chosen == [Bucket(18, 3, 3, 4, 1), Bucket(18, 3, 3, 4, 1), Bucket(10, 2, 3, 2, 1)]
+    assert buckets.holding([numbered_family(0, 1, 2, 1, 2, 1, 1)]) == Bucket(10, 2, 3, 2, 1)
+
+
+def test_scoring_starts_before_the_last_family_is_lowered_and_keeps_the_order():
+    small, large = (4, 1, 2, 1, 1), (6, 2, 2, 1, 1)
+    buckets, events = Buckets(budget=1e12), []
+    buckets.holding([numbered_family(0, 1, *small)], many=True)
+
+    def families():
+        for number, sizes in enumerate([small, small, large, small]):
+            events.append("lowered")
+            yield numbered_family(700 * number, 700, *sizes)
+
+    def function(tables):
+        events.append(tables.bucket)
+        return tables.cells[0] + tables.given["rows"]
+
+    given = {"rows": 10_000.0 * np.arange(2800)}
+    found = while_lowering(function, families(), buckets, given, many=True)
+    np.testing.assert_array_equal(found, 10_001 * np.arange(2800))
+    assert events[:2] == ["lowered", Bucket(*small)]
+    assert events[-1] == Bucket(*large)

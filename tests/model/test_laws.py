@@ -148,7 +148,8 @@ class LoweredNests:
 
     def __init__(self, cases):
         schedules, demands = zip(*cases)
-        order, self.families = all_lowered(families_of(schedules))
+        order, families = all_lowered(families_of(schedules))
+        self.families = list(families)
         self.demands = [demands[n] for n in order]
 
     def rows(self, machine):

@@ -181,17 +181,18 @@ def lowered(
 
 def all_lowered(
     families: Iterable[IndexedFamily], fields: OptionalFields = OptionalFields.ALL
-) -> tuple[np.ndarray, list[FamilyTables]]:
-    """Lower families, and raise if any schedule cannot be. Returns each schedule's position in turn, and the tables."""
-    all_positions = []
-    all_tables = []
-    for placed in merged(families):
-        for positions, tables in lowered(placed, fields):
-            if isinstance(tables, CostModelError):
-                raise tables
-            all_positions.append(positions)
-            all_tables.append(tables)
-    return np.concatenate(all_positions), all_tables
+) -> tuple[np.ndarray, Iterator[FamilyTables]]:
+    """Each schedule's position in turn, and the tables, which are lowered as they are read. A fault then raises."""
+    largest_first = sorted(merged(families), key=lambda placed: placed.family.size, reverse=True)
+
+    def all_tables() -> Iterator[FamilyTables]:
+        for placed in largest_first:
+            for _, tables in lowered(placed, fields):
+                if isinstance(tables, CostModelError):
+                    raise tables
+                yield tables
+
+    return np.concatenate([placed.positions for placed in largest_first]), all_tables()
 
 
 def side_by_side(parts: Sequence[FamilyTables], size: int, given: GivenRows) -> ScheduleTables:
