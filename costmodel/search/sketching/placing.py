@@ -5,20 +5,30 @@ A question's options depend on few of the earlier answers. So schedules are grou
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
-from costmodel.schedule.choices import FUSED, NO_PRAGMA, ROOT, Choices, choices_of, is_threaded, looping, packed
+from costmodel.schedule.choices import (
+    FUSED,
+    NO_PRAGMA,
+    ROOT,
+    Choices,
+    FamilyChoices,
+    choices_of,
+    is_threaded,
+    looping,
+    packed,
+)
 from costmodel.schedule.family import Family
 from costmodel.schedule.knobs import UNROLL_DEPTHS
-from costmodel.schedule.sketch import Sketch
+from costmodel.schedule.sketch import Sketch, Structure
 from costmodel.schedule.stage import Stage
-from costmodel.schedule.steps import Annotation
+from costmodel.schedule.steps import Annotation, ComputeInline
 from costmodel.search.sketching import cpu
-from costmodel.search.sketching.knobs import Domain
+from costmodel.search.sketching.knobs import Domain, Knobs
 
 ABSENT = -1
 """Stands for the answer to a question that was not asked, and for a knob that a sketch does not have."""
@@ -60,10 +70,13 @@ class _AnnotationOptions(NamedTuple):
     parallel_if_scalar: list[int]
 
 
-class _DrawnAnnotations(NamedTuple):
-    """One stage's annotations in many schedules, with the answers that chose them."""
+_NO_OPTIONS = _AnnotationOptions(ABSENT, False, [], [])
 
-    kinds: Int[np.ndarray, "loop schedule"]
+
+class _DrawnStage(NamedTuple):
+    """One stage's choices in many schedules, with the answers that chose its annotations."""
+
+    choices: FamilyChoices
     was_split: Bool[np.ndarray, " schedule"]
     answers: list[_PerSchedule]
 
@@ -78,34 +91,36 @@ def can_place(sketch: Sketch) -> bool:
 class Placer:
     """Draws the compute locations, the annotations and the knobs of a sketch that the rules have made.
 
-    It takes the sketch over, and moves its stages in place to ask about each placement.
+    It takes the sketch over, and moves its stages in place to ask about each placement. Its families' structures split
+    every long loop. A schedule that does not has the length 1, which gives the same nest.
     """
 
     def __init__(self, sketch: Sketch, odds: Callable[[int], np.ndarray]) -> None:
         self._sketch = sketch
-        self._thresholds = cache(lambda options: odds(options).cumsum()[:-1])
+        self._thresholds = cache(partial(_thresholds, odds))
         self._initial = {number: _Location(own.host, own.outside) for number, own in choices_of(sketch.state).items()}
         self._free = [sketch.state.stages.index(stage) for stage in cpu.free_stages(sketch)]
+        self._split_sketch = sketch.copy()
         self._long_loops: dict[int, int] = {}  # the position of the loop, by stage
-        for number, stage in looping(sketch.state).items():
+        for number, stage in looping(self._split_sketch.state).items():
             loop = cpu.long_loop(stage)
             if loop:
                 self._long_loops[number] = stage.loops.index(loop)
+                self._split_sketch.split(loop, None)
+        self._stages = looping(self._split_sketch.state)
+        self._domain = Domain(self._split_sketch)
         self._locations = cache(self._find_locations)
         self._annotation_options = cache(self._find_annotation_options)
-        self._structure = cache(self._build_structure)
-        self._domain = cache(lambda inlined: Domain(self._structure(inlined)))
 
     def draw(self, count: int, rng: np.random.Generator) -> Iterator[DrawnFamily]:
         """Draw `count` schedules, as one family for each set of inlined stages."""
         placements, placement_of, answers = self._draw_placements(count, rng)
+        tiles = self._domain.draw(count, rng)
+        stages = {number: self._draw_stage(number, placements, placement_of, rng) for number in self._stages}
         inlined_sets = [_inlined_stages(placement) for placement in placements]
         for inlined in dict.fromkeys(inlined_sets):
             is_member = np.array([other == inlined for other in inlined_sets])
-            members = [self._initial | placements[number] for number in np.flatnonzero(is_member)]
-            rows = np.flatnonzero(is_member[placement_of])
-            member_of = (is_member.cumsum() - 1)[placement_of[rows]]
-            yield self._draw_family(inlined, members, member_of, [answer[rows] for answer in answers], rng)
+            yield self._family(inlined, tiles, stages, answers).select(np.flatnonzero(is_member[placement_of]))
 
     def _draw_placements(
         self, count: int, rng: np.random.Generator
@@ -123,50 +138,34 @@ class Placer:
             codes, placement_of = _unique_small(placement_of * radix + answer)
             pairs = [divmod(code, radix) for code in codes]
             chosen = [(*chosen[earlier], options[earlier][option]) for earlier, option in pairs]
-        return [dict(zip(self._free, locations)) for locations in chosen], placement_of, answers
+        return [self._initial | dict(zip(self._free, locations)) for locations in chosen], placement_of, answers
 
-    def _draw_family(
-        self,
-        inlined: tuple[int, ...],
-        placements: list[_Placement],
-        placement_of: _PerSchedule,
-        answers: list[_PerSchedule],
-        rng: np.random.Generator,
+    def _family(
+        self, inlined: tuple[int, ...], tiles: Knobs, stages: dict[int, _DrawnStage], answers: list[_PerSchedule]
     ) -> DrawnFamily:
-        """Draw the knobs and annotations of schedules that inline the same stages.
-
-        Their structure splits every long loop. A schedule that does not has the length 1, which gives the same nest.
-        """
-        sketch = self._structure(inlined)
-        count = len(placement_of)
-        tiles = self._domain(inlined).draw(count, rng)
-        knobs = tiles.copy()
-        split_column = len(self._sketch.knobs)
-        choices = []
-        unroll_depths = []
-        for number, stage in looping(sketch.state).items():
-            kinds = np.zeros((0, count), np.int8)
-            pragma = np.full(count, NO_PRAGMA)
-            depth = np.zeros(count, int)
-            if stage.loops:
-                annotations = self._draw_annotations(number, stage, placements, placement_of, rng)
-                kinds = annotations.kinds
-                answers += annotations.answers
-                if number in self._long_loops:
-                    tiles[~annotations.was_split, split_column] = 1
-                    knobs[~annotations.was_split, split_column] = ABSENT
-                    split_column += 1
-                if stage.definition.reducer:
-                    pragma[:] = 0
-                    depth = rng.choice(UNROLL_DEPTHS, count)
-                    unroll_depths.append(depth)
-            hosts, outside = np.array([self._after_splits(placement[number]) for placement in placements]).T
-            choices.append(Choices(hosts[placement_of], outside[placement_of], pragma, depth, kinds))
+        """All the drawn schedules, as if each inlined these stages. `answers` are those that placed the stages."""
+        kept = {number: stage for number, stage in stages.items() if number not in inlined}
+        first_length = len(self._sketch.knobs)
+        family_knobs = [tiles[:, :first_length]]
+        sketch_knobs = [tiles[:, :first_length]]
+        for number, length in zip(self._long_loops, tiles.T[first_length:]):
+            if number in kept:
+                family_knobs.append(np.where(kept[number].was_split, length, 1))
+                sketch_knobs.append(np.where(kept[number].was_split, length, ABSENT))
+        sketch_knobs += [stage.choices.depth for number, stage in kept.items() if _has_pragma(self._stages[number])]
+        choices = packed(stage.choices for stage in kept.values())
+        answers = answers + [answer for stage in kept.values() for answer in stage.answers]
         return DrawnFamily(
-            family=Family(sketch.structure, tiles, np.array(packed(choices), np.int32).T),
-            answers=np.array(answers, np.int16).reshape(-1, count).T,
-            knobs=np.column_stack([knobs, *unroll_depths]),
+            family=Family(self._structure(inlined), np.column_stack(family_knobs), np.array(choices, np.int32).T),
+            answers=np.array(answers, np.int16).T,
+            knobs=np.column_stack(sketch_knobs),
         )
+
+    def _structure(self, inlined: tuple[int, ...]) -> Structure:
+        """The sketch with these stages inlined, and with the long loop of every other stage split."""
+        graph, target, steps = self._sketch.structure
+        splits = [split for split in self._split_sketch.steps[len(steps) :] if split.stage not in inlined]
+        return Structure(graph, target, (*steps, *map(ComputeInline, inlined), *splits))
 
     def _after_splits(self, location: _Location) -> _Location:
         """The same location in the structure, where the host's long loop has become two."""
@@ -175,15 +174,12 @@ class Placer:
             return _Location(location.host, location.outside + 1)
         return location
 
-    def _draw_annotations(
-        self,
-        number: int,
-        stage: Stage,
-        placements: Sequence[_Placement],
-        placement_of: _PerSchedule,
-        rng: np.random.Generator,
-    ) -> _DrawnAnnotations:
-        """Draw which of a stage's loops is vectorised, and how many are fused and made parallel."""
+    def _draw_stage(
+        self, number: int, placements: Sequence[_Placement], placement_of: _PerSchedule, rng: np.random.Generator
+    ) -> _DrawnStage:
+        """Draw which of a stage's loops is vectorised, how many are fused and made parallel, and its unroll depth."""
+        stage = self._stages[number]
+        count = len(placement_of)
         options = [self._options_in(placement, number) for placement in placements]
 
         vector_position = np.array([option.vector_position for option in options])[placement_of]
@@ -201,21 +197,25 @@ class Placer:
         if number in self._long_loops:  # the structure has one loop more than a schedule that does not split
             fused_count[~was_split & (fused_count > self._long_loops[number] + 1)] += 1
 
-        kinds = np.repeat(np.array([[loop.kind] for loop in stage.loops], np.int8), len(placement_of), axis=1)
+        kinds = np.array([loop.kind for loop in stage.loops], np.int8)[:, None].repeat(count, axis=1)
         position = np.arange(len(kinds))[:, None]
         kinds[vectorized & (position == vector_position)] = Annotation.VECTORIZE
         kinds[position < fused_count] = FUSED
-        kinds[0, fused_count > 0] = Annotation.PARALLEL
-        return _DrawnAnnotations(kinds, was_split, [vector_answer, parallel_answer])
+        kinds[:1, fused_count > 0] = Annotation.PARALLEL
+
+        pragma = np.full(count, NO_PRAGMA)
+        depth = np.zeros(count, int)
+        if _has_pragma(stage):
+            pragma[:] = 0
+            depth = rng.choice(UNROLL_DEPTHS, count)
+        hosts, outside = np.array([self._after_splits(placement[number]) for placement in placements]).T
+        choices = Choices(hosts[placement_of], outside[placement_of], pragma, depth, kinds)
+        return _DrawnStage(choices, was_split, [vector_answer, parallel_answer])
 
     def _draw_answers(self, option_counts: _PerSchedule, rng: np.random.Generator) -> _PerSchedule:
         """Draw each schedule's answer to a question with so many options. With none, the answer is `ABSENT`."""
-        answers = np.full(len(option_counts), ABSENT)
-        for options in np.flatnonzero(np.bincount(option_counts)).tolist():
-            if options:
-                rows = np.flatnonzero(option_counts == options)
-                answers[rows] = self._thresholds(options).searchsorted(rng.random(len(rows)))
-        return answers
+        thresholds = self._thresholds(int(option_counts.max())).take(option_counts, axis=1)
+        return ABSENT + (thresholds <= rng.random(len(option_counts))).sum(0)
 
     def _find_locations(self, earlier: tuple[_Location, ...]) -> list[_Location]:
         """The options for the next free stage, once those before it are at these locations."""
@@ -231,6 +231,8 @@ class Placer:
 
     def _options_in(self, placement: _Placement, number: int) -> _AnnotationOptions:
         """A stage's options. They depend only on its own location, and on those of the stages that it hosts."""
+        if placement[number].host == _INLINE:
+            return _NO_OPTIONS
         guests = tuple((guest, location) for guest, location in placement.items() if location.host == number)
         return self._annotation_options(number, placement[number], guests)
 
@@ -247,13 +249,12 @@ class Placer:
         position = stage.loops.index(loop)
         splits = loop is cpu.long_loop(stage)
         if splits:
-            sketch = self._structure(())
+            sketch = self._split_sketch
             stage = self._move_stages(sketch, placement)[number]
             position += 1
         stage.loops[position].kind = Annotation.VECTORIZE
         parallel_if_vectorized = cpu.parallel_counts(sketch, stage)
         stage.loops[position].kind = Annotation.SERIAL
-        self._move_stages(sketch, {})
         return _AnnotationOptions(position, splits, parallel_if_vectorized, parallel_if_scalar)
 
     def _move_stages(self, sketch: Sketch, placement: _Placement) -> list[Stage]:
@@ -265,15 +266,18 @@ class Placer:
             stages[number].attach = stages[host].loops[outside - 1] if outside else None
         return stages
 
-    def _build_structure(self, inlined: tuple[int, ...]) -> Sketch:
-        """The sketch with these stages inlined, and with the long loop of every other stage split."""
-        sketch = self._sketch.copy()
-        for number in inlined:
-            sketch.compute_inline(number)
-        for number, position in self._long_loops.items():
-            if number not in inlined:
-                sketch.split(sketch.loops(number)[position], None)
-        return sketch
+
+def _thresholds(odds: Callable[[int], np.ndarray], most_options: int) -> Float[np.ndarray, "answer options"]:
+    """The least uniform number that gives each answer, for any number of options up to the most."""
+    thresholds = np.full((most_options, most_options + 1), np.inf)
+    for options in range(1, most_options + 1):
+        chances = odds(options)
+        thresholds[:options, options] = chances.cumsum() - chances
+    return thresholds
+
+
+def _has_pragma(stage: Stage) -> bool:
+    return bool(stage.loops and stage.definition.reducer)
 
 
 def _inlined_stages(placement: _Placement) -> tuple[int, ...]:
