@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
-from costmodel.graph.ir.expr import Load
+from costmodel.graph.ir.expr import Axis, Load, walk
 from costmodel.graph.tensor import Operation
 from costmodel.lowering.frames import Frames, PendingLoop, frames_of
 from costmodel.lowering.index import ZERO, Index, Term
@@ -108,7 +108,7 @@ def _needed_region(stage: Stage, outer: list[Loop], scope: str, reads: _Reads) -
     for reader, loads in reads.items():
         if outer:
             _check_encloses(stage, outer, reader)
-        axes = reader.spans(fixed)
+        axes = reader.spans(_axes_in(tuple(loads)), fixed)
         for load in loads:
             spans = [(span_of(index, axes) or whole(size)).clipped(size) for index, size in zip(load.args, shape)]
             if region:
@@ -117,6 +117,11 @@ def _needed_region(stage: Stage, outer: list[Loop], scope: str, reads: _Reads) -
             else:
                 region = spans
     return _Region(region, widened)
+
+
+@lru_cache(maxsize=4096)
+def _axes_in(loads: tuple[Load, ...]) -> list[Axis]:
+    return list(dict.fromkeys(node for node in walk(*loads) if isinstance(node, Axis)))
 
 
 def _check_encloses(stage: Stage, outer: list[Loop], reader: LoweredStage) -> None:

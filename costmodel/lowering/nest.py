@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from costmodel.graph.ir.expr import Axis, Expr
@@ -69,25 +70,25 @@ class LoweredStage:
         """An integer expression of the body, as an index over loops. None if it is not quasi-affine."""
         return index_of(node, self.values, self._indices)
 
-    def spans(self, fixed: Fixed) -> dict[Axis, Span]:
-        """The values that each axis takes, within the guards, while all loops but the `fixed` ones run."""
-        all_running = fixed.keys().isdisjoint(self.loops)
-        ranges = dict(zip(self.op.axis, self.region))
-        spans = {}
-        for axis, offset in self.offsets.items():
-            start, size = ranges.get(axis) or (constant(axis.start), self.stage.domain[axis])
-            if all_running:
-                offsets = whole(size)
-            else:
-                unguarded = relax(offset, fixed)
-                offsets = Span(unguarded.start, minimum(size, unguarded.size))
-            spans[axis] = offsets if start is ZERO else relax(start, fixed).plus(offsets)
-        for axis, value in self.values.items():
-            if axis not in spans:  # It is a reduction axis that rfactor replaced.
-                spans[axis] = relax(value, fixed).clipped(axis.extent)
-        return spans
+    def spans(self, axes: Iterable[Axis], fixed: Fixed) -> dict[Axis, Span]:
+        """The values that each of these axes takes, within the guards, while all loops but the `fixed` ones run."""
+        return {axis: self._span(axis, fixed) for axis in axes if axis in self.values}
 
-    @property
+    def _span(self, axis: Axis, fixed: Fixed) -> Span:
+        if axis not in self.offsets:  # It is a reduction axis that rfactor replaced.
+            return relax(self.values[axis], fixed).clipped(axis.extent)
+        if axis.reduce:
+            start, size = constant(axis.start), self.stage.domain[axis]
+        else:
+            start, size = dict(zip(self.op.axis, self.region))[axis]
+        if fixed.keys().isdisjoint(self.loops):
+            offsets = whole(size)
+        else:
+            unguarded = relax(self.offsets[axis], fixed)
+            offsets = Span(unguarded.start, minimum(size, unguarded.size))
+        return offsets if start is ZERO else relax(start, fixed).plus(offsets)
+
+    @cached_property
     def cross_thread(self) -> bool:
         """Whether threads share the reduction, so that each reduces its own part and they then combine the results."""
         return any(loop.reduce and loop.kind in THREADS for loop in self.loops)

@@ -10,7 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.schedule.choices import Choices, ScheduleChoices, choices_of, chosen, is_threaded, movable, packed
+from costmodel.schedule.choices import (
+    Choices,
+    ScheduleChoices,
+    choices_of,
+    chosen,
+    is_threaded,
+    movable,
+    packed,
+    unpacked,
+)
+from costmodel.schedule.optional_splits import OptionalSplit, optional_splits, with_unit_loop
 from costmodel.schedule.sketch import Deferred, Schedule, Sketch, Structure
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import Pragma, knob_count
@@ -59,19 +69,42 @@ class IndexedFamily(NamedTuple):
         return IndexedFamily(self.positions[rows], self.family.select(rows))
 
 
+_Groups = dict[Structure, list[IndexedFamily]]
+
+
 def merged(parts: Iterable[IndexedFamily], most: int = LARGEST_FAMILY) -> list[IndexedFamily]:
     """Regroup schedules into as few families as possible, of about equal size and at most `most` schedules each."""
-    groups: dict[tuple[Structure, int], list[IndexedFamily]] = {}
+    with_choices: _Groups = {}
+    without_choices: _Groups = {}
     for part in parts:
-        family = part.family
-        groups.setdefault((family.structure, family.choices.shape[1]), []).append(part)
+        groups = with_choices if part.family.choices.size else without_choices
+        groups.setdefault(part.family.structure, []).append(part)
+    _join_across_splits(with_choices)
     families: list[IndexedFamily] = []
-    for group in groups.values():
+    for group in [*with_choices.values(), *without_choices.values()]:
         whole = _concatenated(group)
         total = whole.family.size
         size = math.ceil(total / math.ceil(total / most))
         families += [whole.select(slice(start, start + size)) for start in range(0, total, size)]
     return families
+
+
+def _join_across_splits(groups: _Groups) -> None:
+    """Move each group into one whose structure differs only by having an optional split, if there is any."""
+    for structure in sorted(groups, key=lambda each: len(each.steps)):
+        state, _ = _state_and_choices(structure)
+        for split in optional_splits(state):
+            unsplit = groups.pop(structure._replace(steps=split.other_steps), None)
+            if unsplit:
+                positions, family = _concatenated(unsplit)
+                groups[structure].append(IndexedFamily(positions, _split_by_one(family, structure, split)))
+
+
+def _split_by_one(family: Family, structure: Structure, split: OptionalSplit) -> Family:
+    """The same schedules in the structure that has the split."""
+    state, _ = _state_and_choices(family.structure)
+    choices = with_unit_loop(unpacked(state, family.choices), split)
+    return Family(structure, np.insert(family.knobs, split.knob, 1, axis=1), np.array(packed(choices)).T)
 
 
 def _concatenated(parts: list[IndexedFamily]) -> IndexedFamily:

@@ -81,7 +81,7 @@ def test_sampled_schedules(operator, target, seed=0, count=96):
 
 def unruly(graph, structure, seed):
     """Any splits and order, the same for one `structure`; then any attach points, fusions and annotations."""
-    sketch, same, own = Sketch(graph), np.random.default_rng(structure), np.random.default_rng([structure, seed])
+    sketch, same = Sketch(graph), np.random.default_rng(structure)
     stages = [stage for stage in sketch.state.stages if stage.definition.body]
     for stage in stages:
         for loop in sketch.loops(stage):
@@ -92,6 +92,11 @@ def unruly(graph, structure, seed):
             sketch.split(sketch.fuse(*loops[:2]), None)
         elif loops and same.random() < 0.5:
             sketch.reorder(*(loops[n] for n in same.permutation(len(loops))))
+    return with_any_choices(sketch, np.random.default_rng([structure, seed]))
+
+
+def with_any_choices(sketch, own):
+    stages = [stage for stage in sketch.state.stages if stage.definition.body]
     for n, stage in reversed(list(enumerate(stages[:-1]))):
         hosts = [loop for host in stages[n + 1 :] for loop in host.loops]
         for _ in range(3 * (own.random() < 0.8)):
@@ -135,13 +140,44 @@ def test_any_attach_points_fusions_and_annotations(structure):
     assert_as_if_alone(schedules)
 
 
+@pytest.mark.parametrize("graph", UNRULY, ids=["diamond", "softmax", "pool2d"])
+def test_schedules_that_lack_a_split_join_the_family_that_has_it(graph):
+    def schedule(seed):
+        sketch = Sketch(graph)
+        *_, reduction = (stage for stage in sketch.state.stages if stage.definition.reducer)
+        first = next(stage for stage in sketch.state.stages if stage.definition.body and stage is not reduction)
+        if seed & 1:
+            _, lanes = sketch.split(reduction.loops[len(reduction.op.axis) - 1], None)
+            sketch.reorder(*(loop for loop in reduction.loops if loop.reduce), lanes)
+        if seed & 2:
+            sketch.split(first.loops[0], None)
+        return with_any_choices(sketch, np.random.default_rng(seed))
+
+    schedules = [schedule(seed) for seed in range(32)]
+    sizes = [placed.family.size for placed in merged(families_of(schedules))]
+    assert max(sizes) > 24  # each of the four structures has 8
+    assert_as_if_alone(schedules)
+
+
+def test_a_fused_loop_that_is_split_by_one_is_not_taken_for_the_loop_itself():
+    def schedule(lengths):
+        sketch = Sketch(cm.workload("matmul", 6, 10, 4))
+        fused = sketch.fuse(*sketch.loops("matmul")[:2])
+        sketch.split(sketch.loops("matmul")[1], None, None)
+        if lengths:
+            sketch.split(fused, None)
+        return sketch.schedule([2, 2, *lengths])
+
+    assert len(merged(families_of([schedule([]), schedule([1])]))) == 2
+
+
 def test_the_number_of_lowerings_does_not_grow_with_the_schedules(monkeypatch, tmp_path):
     graph, lowered = cm.workload("softmax", 32, 48), []
     lower = tabulate.lower
     monkeypatch.setattr(tabulate, "lower", lambda *args, **options: lowered.append(1) or lower(*args, **options))
     schedules = cm.sample_schedules(graph, cm.Target.parse("llvm", (2, 64, 64, 0, 0, 0, 0, 0)), 2000)
     assert np.isfinite(cm.load_model("x86").predict_schedules(schedules)).all()
-    assert len(lowered) <= 4 * 4 * 2  # how each reduction is shared out, and whether the exponential is inlined
+    assert len(lowered) <= 3 * 3 * 2  # how each reduction is shared out, and whether the exponential is inlined
     assert all(each.origin for each in schedules)
     assert len({each.sketch.steps for each in schedules[:200]}) > 150
 

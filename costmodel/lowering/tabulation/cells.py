@@ -185,7 +185,7 @@ def _fill_buffers(cells: TableCells, nest: Nest, row: StoreRow, store: int, fiel
             if threads:
                 _fill_warp(cells, offset, accesses[0], allocated, threads, innermost.get(Annotation.VECTORIZE))
             if tensor is row.tensor:
-                cells.set(store, period=_parallel_period(row.loops, accesses[0], allocated))
+                cells.set(store, period=_parallel_period(row.lowered.loops, accesses[0], allocated))
 
 
 def _fill_spans(cells: TableCells, offset: int, accesses: list[list[Index]]) -> None:
@@ -209,13 +209,12 @@ def _fill_walks(cells: TableCells, offset: int, indices: list[Index], allocated:
 
 
 def _parallel_period(loops: list[Loop], indices: list[Index], allocated: list[Value]) -> Value:
-    """The period of the innermost parallel loop that has more than one iteration, or else of the outermost."""
-    period: Value = 0
+    """The period of the innermost parallel loop that has more than one iteration, or else the whole buffer."""
+    period = product(allocated)
     for loop in loops:
-        is_parallel = loop.is_kind(Annotation.PARALLEL)
-        if is_parallel:
-            own = walks.outermost_period(indices, allocated, loop)
-            period = choose(is_parallel * less(1, loop.extent), own, period) if period else own
+        is_shared = loop.is_kind(Annotation.PARALLEL) * less(1, loop.extent)
+        if is_shared:
+            period = choose(is_shared, walks.outermost_period(indices, allocated, loop), period)
     return period
 
 

@@ -148,7 +148,7 @@ class OperationCounter:
         self.conditions: list[Condition] = []
         self._lowered = lowered
         self._proofs: dict[Expr, _Proof] = {}
-        self._guarded_spans = lowered.spans({}) if lowered.guards else {}
+        self._guarded_spans = lowered.spans(lowered.values, {}) if lowered.guards else {}
 
         self._add_indices("target_add", [lowered.values[axis] for axis in lowered.op.axis], 1)
         for guard in lowered.guards:

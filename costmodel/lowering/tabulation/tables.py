@@ -55,7 +55,7 @@ class Tables(Generic[A]):
     lane_below: Annotated[A, Varying("DSB", 1)]  # thread t is at sum(t // lane_below % lane_extent * lane_step)
     lane_extent: Annotated[A, Varying("DSB", 1)]
     lane_step: Annotated[A, Varying("DSB")]
-    period: Annotated[A, Varying("S")]  # written elements within which the parallel loop's cores take turns
+    period: Annotated[A, Varying("S")]  # written elements within which its own parallel loop's cores take turns
     shape: Annotated[A, Varying("DSB")]  # of the whole tensor; 0 past its last dimension
     allocated: Annotated[A, Varying("DSB", 1)]  # of the region that is held in memory
     counts: Annotated[A, Varying("CS")]

@@ -143,7 +143,7 @@ class Vectors:
         key = (flag, a, b)
         result = self._results.get(key)
         if result is None:
-            result = self.value(np.where(_operand(flag) != 0, _operand(a), _operand(b)))
+            result = self.value(np.where(_operand(flag), _operand(a), _operand(b)))
             self._results[key] = result
         return result
 
