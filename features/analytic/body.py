@@ -51,6 +51,12 @@ def inner_sum(values: Array) -> Array:
     return jnp.dot(is_inside, values.reshape(loops, -1), precision="highest").reshape(values.shape)
 
 
+def loop_sum(values: Array) -> Array:
+    """The sum over the loops. On a CPU, `values.sum(0)` is four times slower if a factor of `values` is broadcast."""
+    loops = len(values)
+    return jnp.dot(jnp.ones((1, loops)), values.reshape(loops, -1), precision="highest").reshape(values.shape[1:])
+
+
 def power_of_two_in(integers: Array) -> Array:
     """The greatest power of two that divides each integer."""
     return integers & -integers
@@ -145,7 +151,7 @@ class Body:
 
     def log_reached(self, loops: Array) -> PerBuffer:
         """The logarithm of how many elements of each buffer some loops lead to."""
-        return (jnp.float32(loops[:, :, None]) * self.log_reach).sum(0)
+        return loop_sum(jnp.float32(loops[:, :, None]) * self.log_reach)
 
     def nth_innermost(self, loops: Array, n: int) -> PerLoop:
         """A weight of 1 on the n-th innermost, from 0, of those among `loops` that exist."""
@@ -213,7 +219,7 @@ class Body:
         rolled = self.rolled[:, :, None]
         moves = rolled * self.uses
         invariant = rolled * ramp(1 - inner_sum(moves) - moves)
-        return (invariant * self.log_extent[:, :, None]).sum(0)
+        return loop_sum(invariant * self.log_extent[:, :, None])
 
     @cached_property
     def strides(self) -> PerLoopAndBuffer:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from costmodel.features.analytic import cpu
-from costmodel.features.analytic.body import Body, StoreAnalysis, chunks, from_log, inner_sum, ramp
+from costmodel.features.analytic.body import Body, StoreAnalysis, chunks, from_log, inner_sum, loop_sum, ramp
 from costmodel.features.core.nests import Machine, PerBuffer, PerLoop, PerLoopAndBuffer, PerStore
 from costmodel.lowering.math_costs import EXP_COST
 from costmodel.schedule.steps import Annotation
@@ -204,8 +204,8 @@ def _tile_lanes(body: Body, loops: _TileLoops, width: PerStore) -> _TileLanes:
     scalar_tail = jax.lax.stop_gradient(jnp.round(run) % width) / run
     density = spatial * vectors_per_element + along * ((1 - scalar_tail) / width + scalar_tail) + (1 - spatial - along)
 
-    moves = (lane[:, :, None] * body.uses).sum(0) * spatial[:, None]
-    apart = (lane[:, :, None] * strided).sum(0) * spatial[:, None]
+    moves = loop_sum(lane[:, :, None] * body.uses) * spatial[:, None]
+    apart = loop_sum(lane[:, :, None] * strided) * spatial[:, None]
     return _TileLanes(width, length, vectors_per_element, spatial, along, density, moves, apart)
 
 
@@ -227,7 +227,7 @@ def _fused_length(body: Body, spatial: PerLoop, lane: PerLoop) -> PerStore:
     """The extent of the lane loop, times those of the tile's loops that continue it in every buffer."""
     strides = body.strides * jnp.float32(body.uses > 0)
     extent = _extent_of(body, lane)
-    lane_span = (lane[:, :, None] * strides).sum(0) * extent[:, None]
+    lane_span = loop_sum(lane[:, :, None] * strides) * extent[:, None]
     continues = jnp.float32((jnp.abs(strides - lane_span[None]) < 0.5).all(2))
     return extent * body.product(spatial * (1 - lane) * continues)
 

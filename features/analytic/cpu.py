@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from costmodel.features.analytic.body import Body, StoreAnalysis, chunks, from_log, inner_sum, ramp
+from costmodel.features.analytic.body import Body, StoreAnalysis, chunks, from_log, inner_sum, loop_sum, ramp
 from costmodel.features.core.nests import Machine, PerBuffer, PerStore, cycles_per_byte
 from costmodel.schedule.steps import Annotation
 
@@ -140,8 +140,8 @@ def _lanes(body: Body, machine: Machine) -> _Lanes:
     length = 1 + (loop * (body.extent - 1)).sum(0)
     width = machine["vector_bytes"] / jnp.maximum(body.nests.element.max(1), 1.0)
 
-    moves = (loop[:, :, None] * body.uses).sum(0)
-    stride = (loop[:, :, None] * body.strides * jnp.float32(body.uses > 0)).sum(0)
+    moves = loop_sum(loop[:, :, None] * body.uses)
+    stride = loop_sum(loop[:, :, None] * body.strides * jnp.float32(body.uses > 0))
     stride = jnp.minimum(stride, _LARGEST_STRIDE)
     strided = moves * ramp(stride - 1)
 
@@ -289,7 +289,7 @@ def _outer_loop_quantities(body: Body, lanes: _Lanes) -> dict[str, Array]:
     innermost_unrolled = (1 - lanes.marked) * (1 - lanes.rolled)
     loop = body.nth_innermost(body.rolled, 0) * (1 - jnp.float32(body.reduces)) * innermost_unrolled[None]
     extent = (loop * body.extent).sum(0)
-    strided_buffers = (loop[:, :, None] * body.uses * ramp(body.strides - 1)).sum((0, 2))
+    strided_buffers = (loop * (body.uses * ramp(body.strides - 1)).sum(2)).sum(0)
     return {
         "outer_lanes": extent,
         "outer_gathers": strided_buffers * ramp(extent / 2 - 1) * from_log(body.log_unrolled),

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from costmodel.features.analytic.body import Body, from_log
+from costmodel.features.analytic.body import Body, from_log, loop_sum
 
 _LONGEST_STRIDE = 4096.0
 """Longer strides are not told apart."""
@@ -93,5 +93,5 @@ def _innermost_loops(body: Body) -> dict[str, Array]:
         *(body.nth_innermost(body.serial, n) for n in range(_INNERMOST_LOOPS)),
         *(body.nth_innermost(body.rolled, n) for n in range(_ROLLED_LOOPS)),
     ]
-    values = [value for loop in loops for value in (loop[:, None] * traits).sum(0)]
+    values = [value for loop in loops for value in loop_sum(loop[:, None] * traits)]
     return dict(zip(LOOP_NAMES, values, strict=True))

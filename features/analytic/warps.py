@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from costmodel.features.analytic.body import Body, from_log, inner_sum, power_of_two_in, ramp
+from costmodel.features.analytic.body import Body, from_log, inner_sum, loop_sum, power_of_two_in, ramp
 from costmodel.features.core.nests import WIDE_WARP, Machine, PerBuffer, PerStore
 from costmodel.lowering.tabulation.walks import WARP
 from costmodel.schedule.steps import THREADS
@@ -45,7 +45,7 @@ def _thread_stride(body: Body) -> PerBuffer:
     """The stride of the innermost loop that is bound to threads, or 0 if the whole warp asks for one element."""
     is_thread = jnp.float32(body.nests.is_kind(*THREADS))
     innermost = is_thread * ramp(1 - inner_sum(is_thread))
-    stride = jnp.minimum((innermost[:, :, None] * body.strides).sum(0), _LARGEST_STRIDE)
+    stride = jnp.minimum(loop_sum(innermost[:, :, None] * body.strides), _LARGEST_STRIDE)
     return stride * ramp(body.nests.tables.lanes - 1)
 
 
