@@ -16,7 +16,7 @@ import numpy as np
 
 import costmodel
 
-WORKLOADS = ("matmul", "conv2d")
+WORKLOADS = ("matmul", "conv2d", "softmax")
 BATCHES = (1, 16, 256, 4096)
 _MANY, _CHUNK = 65536, 512
 
@@ -50,7 +50,12 @@ def theirs(name: str, count: int = 256) -> float:
 
 
 def sketch_of(name: str) -> costmodel.Sketch:
-    """SSRSRS tiling into a local buffer, with any padding computed inside the parallel loop."""
+    """SSRSRS tiling into a local buffer, with any padding computed inside the parallel loop.
+
+    A softmax has no tiles, and gets the sketch that the rules make by default, which has six stores.
+    """
+    if name == "softmax":
+        return costmodel.sketches(peer.graph(name), limit=1)[0]
     sketch = costmodel.Sketch(peer.graph(name))
     local = sketch.cache_write(name)
     spatial = [sketch.split(loop, None, None, None) for loop in sketch.loops(local) if not loop.reduce]
@@ -83,6 +88,12 @@ def sign_agreement(
                 origin.append((n, column))
     rows, columns = np.array(origin).T
     return float(np.mean((predict(np.array(moved)) > predict(knobs)[rows]) == (slopes[rows, columns] > 0)))
+
+
+def score_rate(name: str, path: str) -> float:
+    """The `score` of `ours` alone."""
+    model, sketch = costmodel.load_model(path), sketch_of(name)
+    return rate(partial(model.predict, sketch, costmodel.sample_knobs(sketch, _MANY, 0)), _MANY, 3.0)
 
 
 def ours(name: str, path: str) -> dict[str, Any]:

@@ -20,7 +20,9 @@ def timed(words: list, cache: Path, installed: Path | None = None) -> dict[str, 
     `peak_mb` is resident memory. `private_mb` leaves out mapped files, which the system can drop at any time.
     `installed` is a folder that holds the `costmodel` to run.
     """
-    environment, start, peak, private = os.environ | {"XDG_CACHE_HOME": str(cache)}, time.perf_counter(), 0, 0
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)  # or the command would use that, and not `cache`
+    start, peak, private = time.perf_counter(), 0, 0
     process = psutil.Popen(
         command(words), env=environment, cwd=installed, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )

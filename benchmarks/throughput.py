@@ -2,6 +2,7 @@
 
     python benchmarks/throughput.py [CASE...] [--data DATA] [--seeds N] [--short] [--json]
 
+  summary    the main ratios of `sketch`, `mixed`, `logs` and `commands`, in about five minutes
   sketch     one sketch that is already lowered: scores, gradients and small batches
   mixed      `sample_schedules`, then `predict_schedules`, over all the sketches of a new shape
   search     `find_schedules(method="random")` over all sketches
@@ -9,8 +10,8 @@
   commands   whole commands on the logs in DATA, which holds the `cpu`, `roller` and `public` sets
   scores     how far the shipped models' scores on DATA's test lists are from the last release's
 
-`--short` compares with the last release in about three minutes. It runs `sketch` on one workload with the shipped model
-and without MetaSchedule, `mixed` on two operators, and the quicker `commands`.
+`--short` compares with the last release in about three minutes, without MetaSchedule. It runs `sketch` on one workload
+with the shipped model, `mixed` on two operators, and the quicker `commands`.
 
 MetaSchedule scores candidates that are already built. The `fast` recipe is trained on the bundled measurements: the
 weights do not affect the speed. TVM v0.8 has no wheel, so it cannot run beside the commands.
@@ -18,11 +19,12 @@ weights do not affect the speed. TVM v0.8 has no wheel, so it cannot run beside 
 
 import argparse
 import json
+import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property, partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -124,6 +126,15 @@ class Benchmark:
     def models(self) -> dict[str, str]:
         return {"fast": release.call(self.sides["release"], train_fast, self.scratch / "demo"), "default": "x86"}
 
+    def summary(self) -> Rows:
+        ours = partial(release.call, self.sides["ours"])
+        yield from self._beside_metaschedule("sketch", lambda name: ours(one_sketch.score_rate, name, "x86"))
+        yield from self._beside_metaschedule(
+            "mixed", lambda name: statistics.median(ours(sample_and_score, name, self.seeds))
+        )
+        yield self._command("features-sampled", self._sampled_features)
+        yield self._command("rank-1000", self._commands["rank-1000"], first_runs=self.seeds)
+
     def sketch(self) -> Rows:
         if self.short:
             for side, installed in self.sides.items():
@@ -138,13 +149,25 @@ class Benchmark:
                     yield {"workload": name, "recipe": recipe, "side": side} | ratios | found
 
     def mixed(self) -> Rows:
-        means = []
+        means, medians = [], {}
         for operator in SHORT_OPERATORS if self.short else SHAPES:
             rates = {side: release.call(at, sample_and_score, operator, self.seeds) for side, at in self.sides.items()}
             ratios = [ours / theirs for ours, theirs in zip(rates["ours"], rates["release"])]
             means.append(statistics.geometric_mean(ratios))
+            medians[operator] = statistics.median(rates["ours"])
             yield {"operator": operator} | rates | {"ratios": ratios, "ratio": means[-1]}
         yield {"operator": "all", "ratio": statistics.geometric_mean(means)}
+        if not self.short:
+            yield from self._beside_metaschedule("mixed", medians.__getitem__)
+
+    def _beside_metaschedule(self, case: str, rate_of: Callable[[str], float]) -> Rows:
+        """Our rate and MetaSchedule's for each of three operators, and the geometric mean of the ratios."""
+        ratios = []
+        for name in one_sketch.WORKLOADS:
+            ours, theirs = rate_of(name), self.theirs(name)
+            ratios.append(ours / theirs)
+            yield {"case": case, "operator": name, "ours": ours, "metaschedule": theirs, "ratio": ratios[-1]}
+        yield {"case": case, "operator": "geometric mean", "ratio": statistics.geometric_mean(ratios)}
 
     def search(self) -> Rows:
         for recipe, path in self.models.items():
@@ -156,11 +179,17 @@ class Benchmark:
                 yield row | {"ours": rates, "ratio": means[-1]}
             yield {"workload": "all", "recipe": recipe, "ratio": statistics.geometric_mean(means)}
 
-    def logs(self) -> Rows:
-        folder, out = self.scratch / "sampled", self.scratch / "out"
+    @cached_property
+    def _sampled_features(self) -> list:
+        """The command that featurises the sampled logs, which this writes."""
+        folder = self.scratch / "sampled"
         release.call(self.sides["ours"], write_sampled_logs, folder)
+        return ["features", folder / "logs", "--tasks", folder / "tasks.pkl", "-o", self.scratch / "out"]
+
+    def logs(self) -> Rows:
+        yield self._command("features-sampled", self._sampled_features)
+        folder, out = self.scratch / "sampled", self.scratch / "out"
         tasks = ["--tasks", folder / "tasks.pkl"]
-        yield self._command("features-sampled", ["features", folder / "logs", *tasks, "-o", out])
         for copy in range(10):
             for log in (folder / "logs").iterdir():
                 (new := folder / "tenfold" / str(copy) / log.name).parent.mkdir(parents=True, exist_ok=True)
@@ -171,13 +200,13 @@ class Benchmark:
             )
             yield {"command": words[0], "records": 10 * TASKS * SAMPLED} | found
 
-    def commands(self) -> Rows:
-        if self.data is None:
-            return
+    @property
+    def _commands(self) -> dict[str, list]:
+        assert self.data is not None
         cpu, roller, out = self.data / "cpu", self.data / "roller", self.scratch / "out"
         cpu_tasks, gpu_tasks = (["--tasks", each / "network_info/all_tasks.pkl"] for each in (cpu, roller))
         log, workloads = self.data / "public/ansor/x86_conv2d_1k.json.xz", release.ROOT / "tests/data/workloads.py"
-        commands = {
+        return {
             "help": ["--help"],
             "tiling": ["tiling", "softmax", "n=128", "m=1000"],
             "rank-1000": ["rank", "x86", log, "--workloads", workloads.resolve(), "--json"],
@@ -186,8 +215,12 @@ class Benchmark:
             "features-v100": ["features", roller / "measure_records/v100", *gpu_tasks, "-o", out],
             "demo": ["demo"],
         }
-        for name in SHORT_COMMANDS if self.short else commands:
-            yield self._command(name, commands[name])
+
+    def commands(self) -> Rows:
+        if self.data is None:
+            return
+        for name in SHORT_COMMANDS if self.short else self._commands:
+            yield self._command(name, self._commands[name])
 
     def scores(self) -> Rows:
         if self.data is None:
@@ -197,14 +230,17 @@ class Benchmark:
             moved = np.abs(np.nan_to_num(ours[machine]) - np.nan_to_num(theirs[machine]))
             yield {"machine": machine, "largest": moved.max(), "share_within_1e-4": np.mean(moved <= 1e-4)}
 
-    def _command(self, name: str, words: list) -> dict[str, Any]:
-        """First with an empty cache, then again: the median of `seeds` such runs. The sides take turns."""
+    def _command(self, name: str, words: list, first_runs: int = 1) -> dict[str, Any]:
+        """The median of `first_runs` runs with an empty cache, then that of `seeds` more. The sides take turns."""
         row: dict[str, Any] = {"command": name}
-        for run, count in (("first", 1), ("second", self.seeds)):
-            rounds = [
-                {side: timed(words, self.scratch / f"{name}-{side}", at) for side, at in self.sides.items()}
-                for _ in range(count)
-            ]
+        caches = {side: self.scratch / f"{name}-{side}" for side in self.sides}
+        for run, count in (("first", first_runs), ("second", self.seeds)):
+            rounds = []
+            for _ in range(count):
+                if run == "first":
+                    for folder in caches.values():
+                        shutil.rmtree(folder, ignore_errors=True)
+                rounds.append({side: timed(words, caches[side], at) for side, at in self.sides.items()})
             for side in self.sides:
                 row[f"{side}_{run}"] = sorted((each[side] for each in rounds), key=itemgetter("seconds"))[count // 2]
             row[f"speedup_{run}"] = row[f"release_{run}"]["seconds"] / row[f"ours_{run}"]["seconds"]
@@ -214,15 +250,16 @@ class Benchmark:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     cases = ("sketch", "mixed", "search", "logs", "commands", "scores")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="by default, all of them")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="by default, all but summary")
     parser.add_argument("--data", type=lambda text: Path(text).resolve())
     parser.add_argument("--seeds", type=int, default=3, choices=(1, 2, 3))
     parser.add_argument("--short", action="store_true", help="a small part of sketch, mixed and commands")
     parser.add_argument("--json", action="store_true", help="end with a line that holds every figure, unrounded")
     options = parser.parse_args()
     offered = SHORT_CASES if options.short else cases
-    if set(options.cases) - set(offered) or ("commands" in options.cases and not options.data):
-        parser.error(f"choose from {', '.join(offered)}; commands needs --data")
+    known = offered if options.short else ("summary", *cases)
+    if set(options.cases) - set(known) or ({"summary", "commands"} & set(options.cases) and not options.data):
+        parser.error(f"choose from {', '.join(known)}; summary and commands need --data")
     results: dict[str, list[dict[str, Any]]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(Path(scratch), options.data, options.seeds, options.short)
