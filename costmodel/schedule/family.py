@@ -129,10 +129,10 @@ class Separated(NamedTuple):
     depths: list[tuple[int, int]]
     notes: dict[int, int]
 
-    def family(self, knobs: np.ndarray) -> Family:
-        """The family of this sketch's schedules with the knobs `[schedule, knob]`."""
+    def family(self, knobs: np.ndarray, other_choices: np.ndarray | None = None) -> Family:
+        """This sketch's schedules with the knobs `[schedule, knob]`, and perhaps a row of `other_choices` for each."""
         choices = np.empty((len(knobs), len(self.choices)), np.int64)
-        choices[:] = self.choices
+        choices[:] = self.choices if other_choices is None else other_choices
         for column, knob in self.depths:
             choices[:, column] = knobs[:, knob]
         return Family(self.structure, knobs.take(self.kept, axis=1), choices)

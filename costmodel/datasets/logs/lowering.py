@@ -4,7 +4,7 @@ Nothing here imports JAX, so it runs in light worker processes while the main on
 """
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,16 +12,18 @@ import numpy as np
 
 from costmodel.datasets.chunks import RECORDS_PER_CHUNK, Problem
 from costmodel.datasets.logs import grouping
+from costmodel.datasets.logs.grouping import CutLine, SketchLines
 from costmodel.formats.catalog import Catalog, Definitions, check_notes
-from costmodel.formats.log import CutShortError, Record, lines_of, parse_outcome, parse_record
+from costmodel.formats.log import CutShortError, LoggedOutcome, Record, lines_of, parse_outcome, parse_record
 from costmodel.hardware.target import Target
 from costmodel.lowering.tabulation.tables import OptionalFields
 from costmodel.lowering.tabulation.tabulate import FamilyTables, lowered
-from costmodel.schedule.family import IndexedFamily, Separated, merged, separated
+from costmodel.schedule.family import IndexedFamily, merged, separated
 from costmodel.schedule.sketch import Structure
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import Step, open_knobs
 from costmodel.support.errors import CostModelError
+from costmodel.support.garbage import garbage_collection_paused
 
 _RUN_LINES = RECORDS_PER_CHUNK
 _RUN_CHARACTERS = 32 << 20
@@ -114,25 +116,11 @@ class LoweredPiece:
 
 def lower_piece(piece: Piece, definitions: Definitions) -> LoweredPiece:
     """Read and lower a piece. A fault in the log becomes a `Problem`; only an unreadable file raises."""
-    was_collecting = gc.isenabled()
-    gc.disable()  # lowering makes many small objects that live until it ends, and tracing them would double its time
-    try:
+    with garbage_collection_paused():
         result = _PieceLowerer(piece, definitions.catalog()).run()
         if len(result.line) > _RECORDS_WORTH_COLLECTING:
             gc.collect(0)  # the nests are cycles that hold long vectors, in too few objects to start a collection
-        return result
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
-class _CutLine(NamedTuple):
-    """A line's number and text, with the `numbers` and the `result` that `grouping.cut` finds in it."""
-
-    number: int
-    text: str
-    numbers: str
-    result: str
+    return result
 
 
 class _PieceLowerer:
@@ -146,9 +134,13 @@ class _PieceLowerer:
         self.faults: dict[tuple[int, str], Problem] = {}
 
     def run(self) -> LoweredPiece:
-        for group in self._lines_by_sketch():
-            for line in self._add_group(group):
-                self._add_line(line)
+        by_form: dict[Hashable, list[SketchLines]] = {}
+        for lines in self._lines_by_sketch():
+            sketch = self._sketch_of(lines)
+            if sketch is not None:
+                by_form.setdefault(sketch.form, []).append(sketch)
+        for alike in by_form.values():
+            self._add_alike(alike)
         for family in merged(self.families):
             for positions, tables in lowered(family, self.piece.needs.fields):
                 if isinstance(tables, CostModelError):
@@ -158,78 +150,80 @@ class _PieceLowerer:
         self.result.problems = sorted([*self.result.problems, *self.faults.values()])
         return self.result
 
-    def _lines_by_sketch(self) -> Iterable[list[_CutLine]]:
+    def _lines_by_sketch(self) -> Iterable[list[CutLine]]:
         path, part, parts, _, run = self.piece
         run = run or next(runs_of(path))
-        groups: dict[str, list[_CutLine]] = {}
+        groups: dict[str, list[CutLine]] = {}
         for number, text in run.lines:
             if number // _STRIPE_LINES % parts == part:
-                skeleton, numbers, result = grouping.cut(text)
-                groups.setdefault(skeleton, []).append(_CutLine(number, text, numbers, result))
+                skeleton, line = grouping.cut(number, text)
+                groups.setdefault(skeleton, []).append(line)
         if run.more:
             self.result.continues_after, _ = run.lines[-1]
         if run.fault and part == 0:
             self.result.problems.append(Problem(_AFTER_EVERY_LINE, run.fault, records=0))
         return groups.values()
 
-    def _add_group(self, group: list[_CutLine]) -> list[_CutLine]:
-        """Add the lines of one sketch, of which only the first is parsed. Returns those that must be parsed too."""
-        plain: list[_CutLine] = []
-        unusual: list[_CutLine] = []
+    def _sketch_of(self, lines: list[CutLine]) -> SketchLines | None:
+        """Parse the first of a sketch's lines. Those that are unusual are added one by one, and left out."""
+        plain = []
         outcomes = []
-        for line in group:
+        for line in lines:
             outcome = parse_outcome(line.result)
             if outcome is None:
-                unusual.append(line)
+                self._add_line(line)
             else:
                 plain.append(line)
                 outcomes.append(outcome)
         if not plain:
-            return group
+            return None
         try:
             first = parse_record(plain[0].text)
-            numbers = grouping.decode_numbers(first, [line.numbers for line in plain])
-            if numbers is None:
-                return group
-            sketch = separated(Structure(self.catalog.graph(first.key), first.target, numbers.steps))
+            steps, knobs = open_knobs(first.steps)
+            sketch = separated(Structure(self.catalog.graph(first.key), first.target, steps))
         except CostModelError:
-            return group
+            for line in plain:
+                self._add_line(line)
+            return None
+        return SketchLines(self._task_number(first), plain, outcomes, steps, knobs, sketch)
 
-        noted = numbers.extents[:, [numbers.split_columns[step] for step in sketch.notes]]
-        fits_graph = ((noted == 0) | (noted == list(sketch.notes.values()))).all(1)
-        task = self._task_number(first)
-        positions = []
-        for line, (time, error), fits in zip(plain, outcomes, fits_graph.tolist()):
-            if fits:
-                positions.append(self._add_record(line.number, task, time, error))
-            else:
-                unusual.append(line)
-        if positions:
-            self._add_schedules(positions, numbers.steps, sketch, numbers.knobs[fits_graph])
-        return unusual
+    def _add_alike(self, alike: list[SketchLines]) -> None:
+        """Add the lines of sketches of one form, as one family."""
+        lines = [line for each in alike for line in each.lines]
+        knobs = grouping.knobs_of(alike)
+        if knobs is None:
+            for line in lines:
+                self._add_line(line)
+            return
+        outcomes = [outcome for each in alike for outcome in each.outcomes]
+        positions = self._add_records(alike[0].task, lines, outcomes)
+        sizes = [len(each.lines) for each in alike]
+        choices = np.array([each.sketch.choices for each in alike], np.int64).repeat(sizes, axis=0)
+        self.families.append(IndexedFamily(positions, alike[0].sketch.family(knobs, choices)))
+        if self.piece.needs.sketches:
+            ends = np.cumsum(sizes)
+            for each, own, own_knobs in zip(alike, np.split(positions, ends), np.split(knobs, ends)):
+                self.result.sketches.append(SketchRecords(own.tolist(), each.steps, own_knobs))
 
-    def _add_line(self, line: _CutLine) -> None:
+    def _add_line(self, line: CutLine) -> None:
         try:
             record = parse_record(line.text, line.number)
         except CostModelError as error:
             self.result.problems.append(Problem(line.number, f"{self.piece.path}:{line.number}: {error}."))
             return
-        position = self._add_record(line.number, self._task_number(record), record.time, record.error)
+        positions = self._add_records(self._task_number(record), [line], [LoggedOutcome(record.time, record.error)])
         try:
             graph = self.catalog.graph(record.key)
             steps, knobs = open_knobs(record.steps)
             check_notes(record, State(graph, record.steps).notes)
             sketch = separated(Structure(graph, record.target, steps))
-            self._add_schedules([position], steps, sketch, np.array([knobs], np.int64))
         except CostModelError as error:
-            self._add_fault(position, error)
-
-    def _add_schedules(
-        self, positions: list[int], steps: tuple[Step, ...], sketch: Separated, knobs: np.ndarray
-    ) -> None:
-        self.families.append(IndexedFamily(np.array(positions), sketch.family(knobs)))
+            self._add_fault(positions[0], error)
+            return
+        row = np.array([knobs], np.int64)
+        self.families.append(IndexedFamily(positions, sketch.family(row)))
         if self.piece.needs.sketches:
-            self.result.sketches.append(SketchRecords(positions, steps, knobs))
+            self.result.sketches.append(SketchRecords(positions.tolist(), steps, row))
 
     def _add_fault(self, position: int, error: CostModelError) -> None:
         """Count a record that cannot be lowered. All of a task's records that fail in one way share a message."""
@@ -242,11 +236,12 @@ class _PieceLowerer:
     def _task_number(self, record: Record) -> int:
         return self.result.tasks.setdefault((record.key, record.target), len(self.result.tasks))
 
-    def _add_record(self, line: int, task: int, time: float, error: int) -> int:
-        """Add a record, and return its position."""
+    def _add_records(self, task: int, lines: list[CutLine], outcomes: list[LoggedOutcome]) -> np.ndarray:
+        """Add some records of one task, and return their positions."""
         result = self.result
-        result.line.append(line)
-        result.task.append(task)
-        result.time.append(time)
-        result.error.append(error)
-        return len(result.line) - 1
+        start = len(result.line)
+        result.line += [line.number for line in lines]
+        result.task += [task] * len(lines)
+        result.time += [outcome.time for outcome in outcomes]
+        result.error += [outcome.error for outcome in outcomes]
+        return np.arange(start, len(result.line))
