@@ -12,12 +12,17 @@ These quirks of TVM's are kept, so that numbers compare with the literature:
 - A division by a constant float counts as a multiplication.
 """
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from costmodel.features import ansor_buffers
 from costmodel.features.ansor_buffers import VisibleNests
-from costmodel.features.core.nests import Nests, multiplied, pick, slog
+from costmodel.features.core.nests import LARGEST, Nests, multiplied, pick, slog
+from costmodel.lowering.tabulation.counts import COUNTS
 from costmodel.schedule.steps import THREAD_BLOCKS, THREADS, Annotation
 
 _TYPED_OPERATIONS = {
@@ -46,6 +51,15 @@ _POSITIONS = ["None", *_PLACED_POSITIONS, "Mixed"]
 _CURVE_SAMPLES = 10
 
 
+class _Annotated(NamedTuple):
+    """The loops that have each annotation, as arrays `[annotation, S, N]`."""
+
+    loops: Array  # their number
+    product: Array  # of their extents
+    innermost_extent: Array
+    none: Array  # 1 if there are none
+
+
 def names(buffers: int = 5) -> list[str]:
     """TVM's names of the columns, with so many buffer slots."""
     of_annotation = ["num", "prod", "len", *(f"type.kPos{position}" for position in _POSITIONS)]
@@ -66,14 +80,11 @@ def extract(nests: Nests, buffers: int = 5, cache_line: int | None = None) -> Fl
     """TVM's columns. `buffers` is the number of buffer slots, and `cache_line`, in bytes, replaces the target's."""
     visible = VisibleNests(nests)
     counts = _operation_counts(nests)
-    flops = jnp.zeros_like(visible.iterations)
-    for name, count in counts.items():
-        if name.startswith("float"):
-            flops += count
+    flops = sum(counts[: len(_TYPED_OPERATIONS)], jnp.zeros_like(visible.iterations))
     line = nests.tables.cache_line if cache_line is None else jnp.full(1, cache_line, jnp.float32)
     return jnp.concatenate(
         [
-            slog(jnp.stack([count * visible.iterations for count in counts.values()])),
+            slog(counts * visible.iterations[None]),
             _annotation_columns(visible),
             _thread_columns(visible),
             ansor_buffers.extract(visible, buffers, line),
@@ -83,10 +94,11 @@ def extract(nests: Nests, buffers: int = 5, cache_line: int | None = None) -> Fl
     )
 
 
-def _operation_counts(nests: Nests) -> dict[str, Array]:
+def _operation_counts(nests: Nests) -> Float[Array, "16 S N"]:
     """The operations in one execution of each store. TVM counts none for a cross-thread reduction."""
     is_cross_thread = (nests.tables.init_loops < 0) & (nests.tables.loads[:, 0] != 0)
-    return {name: nests.count(*counts) * jnp.float32(~is_cross_thread) for name, counts in _OPERATIONS.items()}
+    is_added = np.array([[count in added for count in COUNTS] for added in _OPERATIONS.values()], np.float32)
+    return jnp.tensordot(is_added, nests.tables.counts, 1, precision="highest") * jnp.float32(~is_cross_thread)[None]
 
 
 def _annotation_columns(visible: VisibleNests) -> Float[Array, "33 S N"]:
@@ -94,16 +106,26 @@ def _annotation_columns(visible: VisibleNests) -> Float[Array, "33 S N"]:
 
     TVM never works out a position: a store under an annotated loop is "mixed", and any other "none".
     """
-    extent = visible.extent[:, None]
-    has_annotation = jnp.stack([visible.nests.is_kind(kind) for kind in _ANNOTATIONS.values()], 1)
-    marked = jnp.float32(has_annotation) * visible.exists[:, None]  # [L, annotation, S, N]
+    annotations = np.array(list(_ANNOTATIONS.values()), np.int32)[:, None, None]
 
-    products = multiplied(jnp.stack([1 - marked, jnp.where(marked > 0, extent, 1.0)], 1))
-    none_marked, marked_product = products.total
-    none_marked_inside = products.before[:, 0]
-    innermost_extent = (none_marked_inside * marked * extent).sum(0)
+    def past_loop(inside: _Annotated, loop: tuple[Array, ...]) -> tuple[_Annotated, None]:
+        kind, exists, extent = (array[None] for array in loop)
+        marked = jnp.float32(kind == annotations) * exists
+        found = _Annotated(
+            loops=inside.loops + marked,
+            product=jnp.minimum(inside.product * jnp.where(marked > 0, extent, 1.0), LARGEST),
+            innermost_extent=inside.innermost_extent + inside.none * marked * extent,
+            none=inside.none * (1 - marked),
+        )
+        return found, None
 
-    sizes = slog(jnp.stack([marked.sum(0), marked_product * (1 - none_marked), innermost_extent], 1))
+    zero = jnp.zeros((len(annotations), *visible.iterations.shape), jnp.float32)
+    start = _Annotated(loops=zero, product=zero + 1, innermost_extent=zero, none=zero + 1)
+    loops = (visible.nests.tables.kind, visible.exists, visible.extent)
+    found, _ = jax.lax.scan(past_loop, start, loops, reverse=True)
+
+    none_marked = found.none
+    sizes = slog(jnp.stack([found.loops, found.product * (1 - none_marked), found.innermost_extent], 1))
     never_placed = [jnp.zeros_like(none_marked) for _ in _PLACED_POSITIONS]
     positions = jnp.stack([none_marked, *never_placed, 1 - none_marked], 1)
     return jnp.concatenate([sizes, positions], 1).reshape(-1, *none_marked.shape[1:])
@@ -134,9 +156,14 @@ def _intensity_curve(visible: VisibleNests, flops: Array) -> Float[Array, "10 S 
 
     tenths = jnp.arange(1, _CURVE_SAMPLES + 1, dtype=jnp.float32) / _CURVE_SAMPLES
     samples = log_flops[0][None] * tenths[:, None, None]
-    passed = jnp.clip((samples[None] - inner_log_flops[:, None]) * per_log_flop[:, None], 0, 1)
-    is_first_point = visible.innermost[:, None]  # to its left the curve is flat
-    curve = (rise[:, None] * (is_first_point + (1 - is_first_point) * passed)).sum(0)
+
+    def add_line(curve: Array, line: tuple[Array, ...]) -> tuple[Array, None]:
+        start, per_log_flop, rise, is_first_point = line
+        passed = jnp.clip((samples - start) * per_log_flop, 0, 1)
+        return curve + rise * (is_first_point + (1 - is_first_point) * passed), None  # flat left of the first point
+
+    lines = tuple(array[:, None] for array in (inner_log_flops, per_log_flop, rise, visible.innermost))
+    curve, _ = jax.lax.scan(add_line, jnp.zeros_like(samples), lines)
     return jnp.where((flops > 0)[None], curve * (1 - visible.no_loops)[None], 0.0)
 
 

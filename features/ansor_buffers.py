@@ -128,22 +128,18 @@ def extract(visible: VisibleNests, slots: int, cache_line: Array) -> Float[Array
     lines_per_access = jnp.minimum(1.0, walk.first_stride * element / line)
     lines = jnp.maximum(iterations / walk.skipped * lines_per_access, 1.0)
     unique_lines = jnp.maximum(unique_bytes / jnp.clip(_contiguous_run(nests) * element, 1.0, line), 1.0)
-    amounts = [total_bytes, unique_bytes, lines, unique_lines]
+    amounts = jnp.stack([total_bytes, unique_bytes, lines, unique_lines])
 
     no_reuse = 1 - walk.loop_reuse - walk.serial_reuse
     per_reuse = walk.per_reuse + 2 * no_reuse  # TVM takes no reuse for half a use
-    columns = jnp.stack(
+    columns = jnp.concatenate(
         [
-            *_access_types(nests, total_bytes.shape),
-            *(slog(amount) for amount in amounts),
-            walk.loop_reuse,
-            walk.serial_reuse,
-            no_reuse,
-            slog(walk.distance),
-            slog(walk.distance_bytes),
-            slog(walk.reuses),
-            *(slog(amount * per_reuse) for amount in amounts),
-            slog(walk.innermost_stride),
+            jnp.stack(_access_types(nests, total_bytes.shape)),
+            slog(amounts),
+            jnp.stack([walk.loop_reuse, walk.serial_reuse, no_reuse]),
+            slog(jnp.stack([walk.distance, walk.distance_bytes, walk.reuses])),
+            slog(amounts * per_reuse[None]),
+            slog(walk.innermost_stride[None]),
         ]
     )
     return _in_slots(columns, _ranks(lines, total_bytes, element > 0), slots)

@@ -216,8 +216,7 @@ def pick(array: Array, *indices: Array) -> Array:
     if batch > 1:
         position += jax.lax.broadcasted_iota(row.dtype, row.shape, row.ndim - 1)
     # XLA gathers one number at a time, and would slow down whatever it fused with that.
-    rows, position = jax.lax.optimization_barrier((rows, position))
-    return jax.lax.optimization_barrier(rows.reshape(-1).at[position].get(mode="promise_in_bounds"))
+    return stored(stored(rows.reshape(-1)).at[stored(position)].get(mode="promise_in_bounds"))
 
 
 def product(factors: Iterable[Array]) -> Array:
