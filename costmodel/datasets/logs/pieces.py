@@ -1,6 +1,5 @@
 """Cutting logs into pieces of bounded size, which worker processes lower while the main one compiles."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,7 +13,6 @@ from costmodel.support.workers import LocalPool, Pending, in_order, may_start_pr
 
 _SMALL_BYTES = 1_500_000
 """Less text than this is lowered without workers, since starting them takes half a second."""
-_SHARED_LOG_BYTES = 1 << 20
 _READ_AHEAD_BYTES = 24 << 20
 _LEAST_READ_AHEAD_SHARE = 1e-3
 _COMPRESSION_RATIO = 30
@@ -43,17 +41,17 @@ def lower_logs(paths: Sequence[str], definitions: Definitions, needs: Needs) -> 
     if workers and definitions.unsendable:
         workers = 0
     pool = LocalPool(workers) if workers else None
-    shares = _workers_per_log(paths, workers)
+    parts = max(workers // len(paths), 1)  # few, since each part of a log lowers most of its families again
 
     def start(piece: Piece) -> Pending[LoweredPiece]:
         if pool:
             return pool.start(lower_piece, piece, definitions)
         return partial(lower_piece, piece, definitions)
 
-    first_pieces = (Piece(path, part, parts, needs) for path, parts in zip(paths, shares) for part in range(parts))
+    first_pieces = (Piece(path, part, parts, needs) for path in paths for part in range(parts))
     first_lowered = in_order(start, first_pieces, 2 * workers + 1, _share_of_read_ahead)
 
-    def runs_of_log(path: str, parts: int) -> Iterator[LoweredRun]:
+    def runs_of_log(path: str) -> Iterator[LoweredRun]:
         first = [next(first_lowered) for _ in range(parts)]
         after = first[0].continues_after
         yield LoweredRun(first, last=not after)
@@ -64,8 +62,8 @@ def lower_logs(paths: Sequence[str], definitions: Definitions, needs: Needs) -> 
     def runs() -> Iterator[LoweredRun]:
         finished = False
         try:
-            for path, parts in zip(paths, shares):
-                yield from runs_of_log(path, parts)
+            for path in paths:
+                yield from runs_of_log(path)
             finished = True
         finally:
             if pool:
@@ -79,15 +77,6 @@ def _worker_count(paths: Sequence[str]) -> int:
     if cores < 2 or sum(map(_text_bytes, paths)) < _SMALL_BYTES:
         return 0
     return min(cores, _MAX_WORKERS)
-
-
-def _workers_per_log(paths: Sequence[str], workers: int) -> list[int]:
-    """Among how many workers each log is divided. The last large ones are shared, so that no worker is left idle."""
-    shares = [max(math.ceil(workers / len(paths)), 1) for _ in paths]
-    for number in range(max(len(paths) - workers, 0), len(paths)):
-        if _text_bytes(paths[number]) > _SHARED_LOG_BYTES:
-            shares[number] = max(shares[number], 2)
-    return shares
 
 
 def _share_of_read_ahead(piece: Piece) -> float:
