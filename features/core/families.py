@@ -28,6 +28,8 @@ _LONG_PROGRAM_STORES = 32
 """Some tables grow with the square of the stores, so past this many, much padding would cost too much memory."""
 _TOLERATED_PADDING = 1.25
 _NEAR_PADDING = 2
+_SHARE_OF_BUDGET_FOR_REUSE = 1 / 40
+"""Where an unusual bucket must be compiled anyway, a loose one gains only the chance that others will fit it too."""
 _CELLS_IN_CACHE = 1 << 20
 _MOST_CELLS_A_CALL = 1 << 25
 
@@ -63,7 +65,9 @@ class Buckets:
         if chosen not in self._compiled or _cells(chosen) > _TOLERATED_PADDING * _cells(tight):
             schedules = sum(family.size for family in families)
             self._wasted[tight] += (_cells(chosen) - _cells(tight)) * schedules
-            if self._wasted[tight] > self._budget:
+            is_new_and_unusual = chosen not in self._compiled and chosen != _STANDARD[0]
+            share = _SHARE_OF_BUDGET_FOR_REUSE if is_new_and_unusual else 1
+            if self._wasted[tight] > share * self._budget:
                 chosen = tight
         self._compiled.add(chosen)
         return chosen

@@ -6,6 +6,7 @@ import numpy as np
 
 from costmodel.datasets.chunks import Featurized, Problem
 from costmodel.datasets.dataset import RECORD, Dataset
+from costmodel.datasets.logs.forecast import Forecast
 from costmodel.datasets.logs.lowering import LoweredFamily, LoweredPiece, Needs, Piece, Run, lower_piece
 from costmodel.datasets.logs.pieces import LoweredRun
 from costmodel.datasets.tasks import TaskId, TaskNumbering
@@ -22,9 +23,6 @@ from costmodel.hardware.target import Target
 from costmodel.schedule.sketch import Schedule, Structure
 from costmodel.support.errors import CostModelError
 
-_RECORDS_WORTH_OPTIMISING = 2000
-"""For fewer, XLA's optimisations cost a first command seconds, and save a later one a tenth of a second."""
-
 
 class Featurizer:
     """Extracts the features of so many `logs` of Ansor's. It can be sent to another machine before its first use."""
@@ -34,9 +32,7 @@ class Featurizer:
         self.definitions = definitions
         self.needs = Needs(fields=features.fields, sketches=bool(features.of_sketch))
         self._buckets = Buckets(PaddingBudget.FROM_LOGS)
-        self._logs = logs
-        self._records_seen = 0
-        self._expected_records = 0
+        self._forecast = Forecast(logs)
 
     def __call__(self, piece: Piece, origin: Origin) -> Featurized:
         """Lower a piece, and featurise it."""
@@ -50,9 +46,7 @@ class Featurizer:
 
     def of_run(self, run: LoweredRun, origin: Origin) -> Featurized:
         """Featurise a run that has been lowered."""
-        records = sum(len(piece.line) for piece in run.pieces)
-        self._expected_records = self._expected_records or records * self._logs
-        self._records_seen += records
+        self._forecast.add_run(sum(len(piece.line) for piece in run.pieces))
         targets = {target for piece in run.pieces for _, target in piece.tasks}
         machines = {target: origin.machine(target) for target in targets}
         data = Dataset.join([self._dataset(piece, machines) for piece in run.pieces]).in_line_order()
@@ -75,7 +69,6 @@ class Featurizer:
         sketches = self._sketches(piece)
         rows: list[np.ndarray] = []
         used_machines = set()
-        optimised = max(self._expected_records, self._records_seen) >= _RECORDS_WORTH_OPTIMISING
         for target, families in _families_by_target(piece).items():
             hardware = machines[target] or generic_hardware(target)
             used_machines.add(hardware)
@@ -84,7 +77,7 @@ class Featurizer:
             tables = [family.tables for family in families]
             machine = machine_of(hardware, target)
             values, mask, valid = extract.rows_of_families(
-                self.features, self._buckets, machine, tables, given, optimised
+                self.features, self._buckets, machine, tables, given, self._forecast.optimises
             )
             ran = np.isfinite(records["time"][positions])  # what ran is valid, whatever the rules say
             mask = mask & (valid | ran)[:, None]
