@@ -188,7 +188,7 @@ def _at_partners(levels: Array, store: Array) -> Array:
     stores = levels.shape[2]
     if stores > _MOST_STORES_TO_SELECT:
         return jnp.take_along_axis(levels[:, None], jnp.maximum(store, 0)[None], 3) * jnp.int32(store >= 0)[None]
-    selected = (jnp.where((store == other)[None], levels[:, None, :, other, None], 0) for other in range(stores))
+    selected = (jnp.int32(store == other)[None] * levels[:, None, :, other, None] for other in range(stores))
     return reduce(operator.add, selected)
 
 

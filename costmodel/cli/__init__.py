@@ -10,12 +10,13 @@ import typer
 
 from costmodel import __version__
 from costmodel.cli.common import process
-from costmodel.cli.common.commands import Command
+from costmodel.cli.common.commands import Command, FeaturisingCommand
 
 _COMMANDS = (
     "demo", "features", "dataset", "train", "rank", "eval", "show",
     "explain", "estimate", "tune", "collect", "time", "experiment", "tiling",
 )  # fmt: skip
+_FEATURISING = ("features", "dataset", "train", "rank", "eval")
 
 app = typer.Typer(
     help="A differentiable cost model for tensor programs.",
@@ -27,7 +28,7 @@ app = typer.Typer(
 for _name in _COMMANDS:
     _command = importlib.import_module(f"costmodel.cli.{_name}").command
     _summary = _command.__doc__.partition("\n")[0]
-    app.command(_name, cls=Command, short_help=_summary)(_command)
+    app.command(_name, cls=FeaturisingCommand if _name in _FEATURISING else Command, short_help=_summary)(_command)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,8 +1,10 @@
 """Work in a pool of other processes, with the results in order. Nothing here imports JAX."""
 
+import importlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -49,6 +51,26 @@ class LocalPool:
     def close(self, finished: bool) -> None:
         """Let the workers end, or kill them if their work is not `finished`."""
         self._executor.shutdown(wait=False, kill_workers=not finished)
+
+
+_standing_by: dict[tuple[int, tuple[str, ...]], LocalPool] = {}
+"""Pools that were started early, by their size and the import path that their workers were given."""
+
+
+def start_early(size: int, module: str) -> None:
+    """Start a pool for a later `pool_of` to take. Its workers import a module meanwhile."""
+    pool = _standing_by[size, tuple(sys.path)] = pool_of(size)
+    for _ in range(size):
+        pool.start(_import, module)
+
+
+def pool_of(size: int) -> LocalPool:
+    """A pool that was started early, or else a new one."""
+    return _standing_by.pop((size, tuple(sys.path)), None) or LocalPool(size)
+
+
+def _import(module: str) -> None:
+    importlib.import_module(module)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What every command does beyond Typer's own parsing."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import typer.core
@@ -17,3 +18,14 @@ class Command(typer.core.TyperCommand):
             if uses > 1 and not option.multiple and not getattr(option, "is_flag", False):
                 log.warning(f"{option.opts[-1]} takes one value and is given {uses} times, so only the last counts.")
         return super().parse_args(context, words)
+
+
+class FeaturisingCommand(Command):
+    """A command that featurises its `logs`. Its workers start on other cores while it imports JAX."""
+
+    def invoke(self, context: Any) -> Any:
+        from costmodel.datasets.logs.pieces import start_workers_early
+
+        if not context.params.get("ray"):
+            start_workers_early(map(Path, context.params["logs"] or ()))
+        return super().invoke(context)

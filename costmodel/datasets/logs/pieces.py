@@ -1,7 +1,9 @@
 """Cutting logs into pieces of bounded size, which worker processes lower while the main one compiles."""
 
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +11,7 @@ from typing import NamedTuple
 from costmodel.datasets.logs.lowering import LoweredPiece, Needs, Piece, lower_piece, runs_of
 from costmodel.formats.catalog import Definitions
 from costmodel.support.files import COMPRESSED_SUFFIXES
-from costmodel.support.workers import LocalPool, Pending, in_order, may_start_processes, usable_cores
+from costmodel.support.workers import Pending, in_order, may_start_processes, pool_of, start_early, usable_cores
 
 _SMALL_BYTES = 1_500_000
 """Less text than this is lowered without workers, since starting them takes half a second."""
@@ -40,7 +42,7 @@ def lower_logs(paths: Sequence[str], definitions: Definitions, needs: Needs) -> 
     workers = _worker_count(paths)
     if workers and definitions.unsendable:
         workers = 0
-    pool = LocalPool(workers) if workers else None
+    pool = pool_of(workers) if workers else None
     parts = max(workers // len(paths), 1)  # few, since each part of a log lowers most of its families again
 
     def start(piece: Piece) -> Pending[LoweredPiece]:
@@ -72,9 +74,19 @@ def lower_logs(paths: Sequence[str], definitions: Definitions, needs: Needs) -> 
     return runs()
 
 
-def _worker_count(paths: Sequence[str]) -> int:
+def start_workers_early(paths: Iterable[Path]) -> None:
+    """Start the workers that these files and folders seem to need, so that they are ready once JAX is imported."""
+    files = itertools.chain.from_iterable(path.rglob("*.json*") if path.is_dir() else [path] for path in paths)
+    with suppress(OSError):  # a path that is amiss is reported when it is opened
+        workers = _worker_count(str(file) for file in files if ".json" in file.suffixes)
+        if workers:
+            start_early(workers, lower_piece.__module__)
+
+
+def _worker_count(paths: Iterable[str]) -> int:
     cores = usable_cores() if may_start_processes() else 1
-    if cores < 2 or sum(map(_text_bytes, paths)) < _SMALL_BYTES:
+    totals = itertools.accumulate(map(_text_bytes, paths))
+    if cores < 2 or not any(total >= _SMALL_BYTES for total in totals):
         return 0
     return min(cores, _MAX_WORKERS)
 
