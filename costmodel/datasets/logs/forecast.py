@@ -5,9 +5,9 @@ from collections import Counter
 from costmodel.features.core.families import PaddingBudget
 from costmodel.lowering.tabulation.tables import Bucket, layout_of
 
-_CELLS_WORTH_OPTIMISING = 2e7
-"""About 4,000 usual records. For fewer, optimising costs a first command a second or two, and saves a later one less
-than a fifth of that."""
+_CELLS_WORTH_OPTIMISING = 1e7
+"""About 2,000 usual records. For fewer, optimising costs a first command a second or two, and saves a later one a
+tenth of that."""
 
 
 class Forecast:

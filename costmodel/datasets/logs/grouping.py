@@ -18,7 +18,7 @@ _STEP_HEAD = r'(?:SP|PR)", ?[0-9]+, ?[0-9]+'
 _SPLIT_NUMBERS = rf"{_EXTENT}, ?\[{_LENGTH}(?:, ?{_LENGTH})*(?=\])"
 _UNROLL_DEPTH = rf'"{re.escape(AUTO_UNROLL)}(?:0|{_LENGTH})(?=")'
 _STEP_WITH_NUMBERS = re.compile(rf'\["({_STEP_HEAD}), ?({_SPLIT_NUMBERS}|{_UNROLL_DEPTH})')
-_DELETE_DIGITS = str.maketrans("", "", "0123456789")
+_DIGITS = b"0123456789"
 
 
 class CutLine(NamedTuple):
@@ -31,7 +31,7 @@ class CutLine(NamedTuple):
     result: str
 
 
-def cut(number: int, text: str) -> tuple[str, CutLine]:
+def cut(number: int, text: str) -> tuple[Hashable, CutLine]:
     """Cut a line's numbers and its result out of it, which leaves its skeleton.
 
     Lines with equal skeletons are one sketch of one task: if one is well formed up to its result, all are.
@@ -39,8 +39,8 @@ def cut(number: int, text: str) -> tuple[str, CutLine]:
     task, mark, result = text.rpartition('"r":')
     parts = _STEP_WITH_NUMBERS.split(task)
     numbers = ",".join(parts[2::3])
-    parts[2::3] = [""] * (len(parts) // 3)
-    skeleton = "\n".join(parts) + numbers.translate(_DELETE_DIGITS)
+    del parts[2::3]
+    skeleton = "\n".join(parts), numbers.encode().translate(None, delete=_DIGITS)
     return skeleton, CutLine(number, text, numbers, "{" + mark + result)
 
 

@@ -153,7 +153,7 @@ class _PieceLowerer:
     def _lines_by_sketch(self) -> Iterable[list[CutLine]]:
         path, part, parts, _, run = self.piece
         run = run or next(runs_of(path))
-        groups: dict[str, list[CutLine]] = {}
+        groups: dict[Hashable, list[CutLine]] = {}
         for number, text in run.lines:
             if number // _STRIPE_LINES % parts == part:
                 skeleton, line = grouping.cut(number, text)

@@ -28,6 +28,8 @@ from costmodel.support.garbage import garbage_collection_paused
 if TYPE_CHECKING:
     import jax
 
+_CACHE_LINE_BYTES = 64
+
 GivenRows: TypeAlias = dict[str, "np.ndarray | jax.Array"]
 """The rows `[schedule, row, column]` of each feature set that is computed from sketches and not from tables."""
 
@@ -197,11 +199,19 @@ def all_lowered(
 
 def side_by_side(parts: Sequence[FamilyTables], size: int, given: GivenRows) -> ScheduleTables:
     """Join the tables of families that share a bucket, and repeat the last schedule until there are `size`."""
-    columns = [part.values.take(part.cells, axis=0) for part in parts]
-    missing = size - sum(part.size for part in parts)
-    if missing:
-        last = columns[-1][:, -1:]
-        columns.append(np.broadcast_to(last, (len(last), missing)))
-    cells = np.concatenate(columns, axis=1) if len(columns) > 1 else columns[0]
+    cells = _aligned(len(parts[0].cells), size)
+    end = 0
+    for part in parts:
+        start, end = end, end + part.size
+        part.values.take(part.cells, axis=0, out=cells[:, start:end], mode="clip")  # the default mode copies twice
+    cells[:, end:] = cells[:, end - 1 : end]
     resized: GivenRows = {name: np.resize(rows, (size, *rows.shape[1:])) for name, rows in given.items()}
     return ScheduleTables(parts[0].bucket, cells, resized)
+
+
+def _aligned(rows: int, columns: int) -> np.ndarray:
+    """An empty float32 array that starts on a cache line, so that JAX on a CPU takes it without a copy."""
+    size = 4 * rows * columns
+    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE_BYTES
+    return memory[start : start + size].view(np.float32).reshape(rows, columns)
