@@ -235,6 +235,11 @@ def numbered_family(first, size, *sizes):
     return tabulate.FamilyTables(bucket, np.full(layout_of(bucket).size, 2), values)
 
 
+def test_an_unusual_bucket_is_tight_from_the_start_if_its_padding_would_show():
+    few, many = (Buckets(budget=4e8).holding([numbered_family(0, size, 10, 6, 4, 3, 2)]) for size in (60, 4000))
+    assert (few, many) == (Bucket(24, 8, 6, 6, 3), Bucket(10, 6, 4, 3, 2))
+
+
 def test_many_schedules_get_a_tight_bucket_unless_a_compiled_one_is_near():
     buckets = Buckets(budget=1e12)
     sizes = [(17, 3, 3, 4, 1), (15, 2, 3, 4, 1), (9, 2, 3, 2, 1)]
