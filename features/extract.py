@@ -18,7 +18,6 @@ from costmodel.features.core.nests import Machine, Nests
 from costmodel.features.sets import Features
 from costmodel.hardware.description import Hardware
 from costmodel.hardware.target import Target
-from costmodel.lowering.tabulation.tables import Bucket
 from costmodel.lowering.tabulation.tabulate import FamilyTables, GivenRows, ScheduleTables, SketchTables, all_lowered
 from costmodel.schedule.family import IndexedFamily, families_of
 from costmodel.schedule.program import KindName
@@ -60,17 +59,15 @@ def rows_of_families(
     machine: Machine,
     lowered: Iterable[FamilyTables],
     given: GivenRows,
-    optimises: Callable[[Bucket, int], bool] = lambda *_: True,
+    optimised: bool = True,
 ) -> HostRows:
     """Extract some families' features to the host, with each schedule's stores in the order of its program.
 
-    `optimises` is told their bucket and their number, and says whether XLA should optimise the program.
+    A job of a thousand schedules ends sooner if its program is not `optimised`.
     """
     families = list(lowered)
-    bucket = buckets.holding(families)
-    optimised = optimises(bucket, sum(family.size for family in families))
     extract = partial(rows_from_host if optimised else _unoptimised_rows, features, machine)
-    values, mask, valid = map(np.asarray, over_families(extract, families, bucket, given))
+    values, mask, valid = map(np.asarray, over_families(extract, families, buckets.holding(families), given))
     if features.by_step:
         return values, mask, valid
     stores = max(family.bucket.stores for family in families)

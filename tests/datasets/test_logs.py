@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 
 import costmodel as cm
-from costmodel.datasets.logs import grouping, pieces
-from costmodel.datasets.logs.forecast import Forecast
+from costmodel.datasets.logs import featurizing, grouping, pieces
 from costmodel.datasets.logs.lowering import Needs, Piece, Run, lower_piece
+from costmodel.features.sets import Features
 from costmodel.formats.catalog import Definitions
-from costmodel.lowering.tabulation.tables import Bucket
+from costmodel.hardware.origin import Origin
 from costmodel.support import workers
-
-USUAL, ODD = Bucket(24, 4, 4, 4, 1), Bucket(10, 6, 4, 3, 2)
 
 
 def sampled_lines(graph):
@@ -56,21 +54,22 @@ def test_a_wrong_extent_costs_only_its_own_line():
 
 
 @pytest.mark.parametrize(
-    ("runs", "expected"),
-    [
-        ([(USUAL, 1000)], [False]),
-        ([(USUAL, 4000)], [True]),
-        ([(USUAL, 500)] * 6, [True] * 6),
-        ([(USUAL, 5), (USUAL, 8000), (USUAL, 5)], [False, True, True]),
-        ([(USUAL, 4000), (USUAL, 4000), (ODD, 100)], [True, True, False]),
-        ([(USUAL, 8000)] * 11 + [(ODD, 100)], [True] * 12),
-    ],
+    ("sizes", "expected"), [([39], [False]), ([10] * 4, [True] * 4), ([1, 39, 1], [False, True, True])]
 )
-def test_a_bucket_is_optimised_once_the_job_is_expected_to_use_it_much(runs, expected):
-    forecast, found = Forecast(logs=len(runs)), []
-    for bucket, records in runs:
-        forecast.add_run(records)
-        found.append(forecast.optimises(bucket, records))
+def test_xla_optimises_once_the_job_is_expected_to_be_large(sizes, expected, monkeypatch):
+    found = []
+
+    def one_blank_store(features, buckets, machine, families, given, optimised):
+        found.append(optimised)
+        mask = np.ones((sum(family.size for family in families), 1), bool)
+        return np.zeros((*mask.shape, len(features.names)), np.float32), mask, mask[:, 0]
+
+    monkeypatch.setattr(featurizing, "_RECORDS_WORTH_OPTIMISING", 40)
+    monkeypatch.setattr(featurizing.extract, "rows_of_families", one_blank_store)
+    record = cm.Record.of(cm.Sketch(cm.workload("matmul", 8, 8, 8)).schedule())
+    featurizer = featurizing.Featurizer(Features(), Definitions(), logs=len(sizes))
+    for size in sizes:
+        featurizer.of_records("log", [record] * size, Origin("", None))
     assert found == expected
 
 

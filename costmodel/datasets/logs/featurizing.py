@@ -6,7 +6,6 @@ import numpy as np
 
 from costmodel.datasets.chunks import Featurized, Problem
 from costmodel.datasets.dataset import RECORD, Dataset
-from costmodel.datasets.logs.forecast import Forecast
 from costmodel.datasets.logs.lowering import LoweredFamily, LoweredPiece, Needs, Piece, Run, lower_piece
 from costmodel.datasets.logs.pieces import LoweredRun
 from costmodel.datasets.tasks import TaskId, TaskNumbering
@@ -23,6 +22,9 @@ from costmodel.hardware.target import Target
 from costmodel.schedule.sketch import Schedule, Structure
 from costmodel.support.errors import CostModelError
 
+_RECORDS_WORTH_OPTIMISING = 2000
+"""For fewer, XLA's optimisations cost a first command a second or two, and save a later one a tenth of that."""
+
 
 class Featurizer:
     """Extracts the features of so many `logs` of Ansor's. It can be sent to another machine before its first use."""
@@ -32,7 +34,10 @@ class Featurizer:
         self.definitions = definitions
         self.needs = Needs(fields=features.fields, sketches=bool(features.of_sketch))
         self._buckets = Buckets(PaddingBudget.FROM_LOGS)
-        self._forecast = Forecast(logs)
+        self._logs = logs
+        self._runs_read = 0
+        self._records_read = 0
+        self._optimised = False
 
     def __call__(self, piece: Piece, origin: Origin) -> Featurized:
         """Lower a piece, and featurise it."""
@@ -46,7 +51,7 @@ class Featurizer:
 
     def of_run(self, run: LoweredRun, origin: Origin) -> Featurized:
         """Featurise a run that has been lowered."""
-        self._forecast.add_run(sum(len(piece.line) for piece in run.pieces))
+        self._count(run)
         targets = {target for piece in run.pieces for _, target in piece.tasks}
         machines = {target: origin.machine(target) for target in targets}
         data = Dataset.join([self._dataset(piece, machines) for piece in run.pieces]).in_line_order()
@@ -61,6 +66,13 @@ class Featurizer:
             readable=any(piece.families for piece in run.pieces),
             assumes_machine=self.features.needs_hardware and None in machines.values(),
         )
+
+    def _count(self, run: LoweredRun) -> None:
+        """Let XLA optimise from now on if the job is large, assuming that its other logs are like those so far."""
+        self._runs_read += 1
+        self._records_read += sum(len(piece.line) for piece in run.pieces)
+        expected = self._records_read * max(self._logs / self._runs_read, 1)
+        self._optimised |= expected >= _RECORDS_WORTH_OPTIMISING
 
     def _dataset(self, piece: LoweredPiece, machines: Mapping[Target, Hardware | None]) -> Dataset:
         records = np.zeros(len(piece.line), RECORD)
@@ -77,7 +89,7 @@ class Featurizer:
             tables = [family.tables for family in families]
             machine = machine_of(hardware, target)
             values, mask, valid = extract.rows_of_families(
-                self.features, self._buckets, machine, tables, given, self._forecast.optimises
+                self.features, self._buckets, machine, tables, given, self._optimised
             )
             ran = np.isfinite(records["time"][positions])  # what ran is valid, whatever the rules say
             mask = mask & (valid | ran)[:, None]
