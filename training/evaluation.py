@@ -154,7 +154,7 @@ def with_given_scores(data: Dataset, scores: ArrayLike) -> ScoredRecords:
 
 def ranking(result: ScoredRecords) -> Iterator[RankedRecord]:
     """A row for each record, in order."""
-    data = result.data.with_tasks(lambda task: replace(task, key=result.data.kind.without_doubt(task.key)))
+    data = result.data.with_tasks(lambda task: replace(task, key=result.data.kind.workload_key(task.key)))
     result = result._replace(data=data)
     columns = {name: data.records[name] for name in ("file", "line", "task")} | _score_columns(result) | result.times
     names = [{"model": result.model_name(task), "hardware": result.hardware_name(task)} for task in data.tasks]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from costmodel.datasets.dataset import Dataset
+from costmodel.datasets.problems import HOST_BOUND_REASON
 from costmodel.model.kinds import KINDS, LOOP_NESTS
 from costmodel.model.model import Model
 
@@ -205,9 +206,10 @@ def _summarise_times(data: Dataset, scores: np.ndarray) -> dict[str, Any]:
         task = data.tasks[number]
         hardware = task.hardware.name if task.hardware else None
         row = {"workload_key": task.key, "machine": task.machine, "hardware": hardware, "records": len(times)}
-        reason = data.kind.doubt_of(task.key) if len(times) else "no measured records"
-        if reason:
-            skipped.append(row | {"reason": reason})
+        if not len(times):
+            skipped.append(row | {"reason": "no measured records"})
+        elif data.kind.is_host_bound(task.key):
+            skipped.append(row | {"reason": HOST_BOUND_REASON})
         else:
             judged.append(row | _time_metrics(own_scores, times))
     counted = judged_by_time(data)

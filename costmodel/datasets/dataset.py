@@ -168,7 +168,7 @@ class Dataset:
     @property
     def trusted(self) -> np.ndarray:
         """Which records' times are their kernels' own, and not the host's."""
-        return np.array([self.kind.doubt_of(task.key) is None for task in self.tasks], bool)[self.records["task"]]
+        return np.array([not self.kind.is_host_bound(task.key) for task in self.tasks], bool)[self.records["task"]]
 
     @property
     def present(self) -> list[TaskId]:

@@ -10,6 +10,8 @@ from costmodel.datasets.dataset import Dataset
 from costmodel.formats.log import describe_errors
 from costmodel.support.errors import CostModelError, log
 
+HOST_BOUND_REASON = "these times are mostly the host's, and not the GPU's"
+
 _PROBLEMS_SHOWN = 5
 _LINES_SHOWN = 20
 
@@ -95,11 +97,9 @@ def report_unusable(data: Dataset) -> None:
     usable = f"{(data.usable & data.trusted).sum()} of {len(data)} records are usable"
     log.info(f"{usable}; left out: {left_out}." if left_out else f"{usable}.")
 
-    doubted = records[data.usable & ~data.trusted]
-    for file, count in zip(*np.unique(doubted["file"], return_counts=True)):
-        first = doubted[doubted["file"] == file][0]
-        doubt = data.kind.doubt_of(data.tasks[first["task"]].key)
-        log.warning(f"{data.files[file]}: its {count} shortest rows are left out, since {doubt}.")
+    host_bound = records[data.usable & ~data.trusted]
+    for file, count in zip(*np.unique(host_bound["file"], return_counts=True)):
+        log.warning(f"{data.files[file]}: its {count} shortest rows are left out, since {HOST_BOUND_REASON}.")
 
 
 def report_training_data(data: Dataset) -> None:

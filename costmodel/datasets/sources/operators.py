@@ -13,6 +13,7 @@ from costmodel.blocks.operators.tables import CONFIGURATIONS, operator_tables
 from costmodel.datasets.chunks import RECORDS_PER_CHUNK, Featurized
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.kernels.protocol import ConfigRows
+from costmodel.datasets.problems import HOST_BOUND_REASON
 from costmodel.datasets.sources.configurations import (
     chosen_records,
     measured_ms,
@@ -155,9 +156,8 @@ class OperatorTable(Source):
         found = []
         for number in chosen_records(self.path, rows.records, lines):
             record = rows.records[number]
-            doubt = self.kind.doubt_of(rows.keys[record["task"]])
-            if doubt:
-                log.warning(f"{self.path}:{record['line']}: this is among the shortest rows, and {doubt}.")
+            if self.kind.is_host_bound(rows.keys[record["task"]]):
+                log.warning(f"{self.path}:{record['line']}: this is among the shortest rows, and {HOST_BOUND_REASON}.")
             found.append(timed_schedule(record, rows.shape(number)))
         return found
 

@@ -28,7 +28,7 @@ class OperatorKind(Kind):
         return "operators"
 
     def kernel_of(self, key: str) -> str:
-        return self.without_doubt(key)
+        return self.workload_key(key)
 
     def check_read_by(self, features: Features) -> None:
         if "triton" in features.sets and "operator" not in features.sets:
@@ -37,8 +37,8 @@ class OperatorKind(Kind):
                 "or the recipe `operators`, or one made from those."
             )
 
-    def doubt_of(self, key: str) -> str | None:
-        return "these times are mostly the host's, and not the GPU's" if key.endswith(HOST_BOUND) else None
+    def is_host_bound(self, key: str) -> bool:
+        return key.endswith(HOST_BOUND)
 
-    def without_doubt(self, key: str) -> str:
+    def workload_key(self, key: str) -> str:
         return key.removesuffix(HOST_BOUND)

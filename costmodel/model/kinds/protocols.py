@@ -41,12 +41,12 @@ class Kind(Protocol):
         """Refuse a model whose features suit this kind, but are not enough for it."""
         return
 
-    def doubt_of(self, key: str) -> str | None:
-        """Why the times of the task with this key are not its kernels' own, so that nothing is learned from them."""
-        return None
+    def is_host_bound(self, key: str) -> bool:
+        """Whether the times of the task with this key are mostly the host's, so that nothing is learned from them."""
+        return False
 
-    def without_doubt(self, key: str) -> str:
-        """The key that this task's records would have, whatever their times."""
+    def workload_key(self, key: str) -> str:
+        """A task's key without the mark of being host-bound."""
         return key
 
 
