@@ -36,12 +36,16 @@ def theirs(name: str, count: int = 256) -> float:
     """MetaSchedule's features and score."""
     from tvm.s_tir import meta_schedule as ms
 
-    context = ms.TuneContext(
-        peer.module(name, packed=False), target=peer.target(), space_generator="post-order-apply",
-        search_strategy="replay-trace", num_threads=peer.CORES, rand_state=1,
-    )  # fmt: skip
-    context.pre_tuning(max_trials=count, num_trials_per_iter=count, design_spaces=context.generate_design_space())
-    candidates = context.generate_measure_candidates()
+    from costmodel.tvm import without_tensor_intrinsics
+
+    peer.prepare()
+    with without_tensor_intrinsics():  # which take a minute to define, and which these workloads do not use
+        context = ms.TuneContext(
+            peer.module(name, packed=False), target=peer.target(), space_generator="post-order-apply",
+            search_strategy="replay-trace", num_threads=peer.CORES, rand_state=1,
+        )  # fmt: skip
+        context.pre_tuning(max_trials=count, num_trials_per_iter=count, design_spaces=context.generate_design_space())
+        candidates = context.generate_measure_candidates()
     extractor = ms.feature_extractor.PerStoreFeature()
     model = ms.cost_model.XGBModel(extractor=extractor, num_warmup_samples=0, num_tuning_cores=peer.CORES)
     times = np.random.default_rng(0).uniform(1, 2, len(candidates))  # the trees' speed does not depend on their labels

@@ -168,7 +168,8 @@ class Model:
         compiled = scoring.valid_scores_quick_start if kind.starts_quickly else scoring.valid_scores
         function = self._bound(compiled, program, hardware)
         candidates = batching.candidates_of(program, knobs)
-        scores = batching.in_chunks(function, program.tables(), candidates, kind.chunk_size(len(candidates)))
+        tables = program.tables()
+        scores = batching.in_chunks(function, tables, candidates, kind.chunk_size(tables, len(candidates)))
         return self.checked(np.asarray(scores))
 
     def predict_schedules(self, schedules: Sequence[Schedule], hardware: HardwareLike = None) -> np.ndarray:

@@ -22,7 +22,6 @@ store's *body* is its vector lanes and the loops that the pragma or the compiler
 """
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from costmodel.features.analytic import c_backend, cpu, gpu, nest_shape
 from costmodel.features.analytic.body import Body
-from costmodel.features.core.nests import C_BACKEND, LARGEST_COLUMN, Machine, Nests, float64_rate, gradient_stored
+from costmodel.features.core.nests import C_BACKEND, LARGEST_COLUMN, Machine, Nests, float64_rate, gradient_stored, slog
 from costmodel.lowering.tabulation.walks import WARP
 
 WORK_TRIPS = 256.0
@@ -167,7 +166,7 @@ def extract(nests: Nests, machine: Machine, names: Sequence[str] = NAMES) -> Flo
 
     shape = body.iterations.shape
     values = jnp.stack([jnp.broadcast_to(jnp.asarray(columns.get(name, 0.0), jnp.float32), shape) for name in names])
-    return jnp.log1p(jnp.clip(gradient_stored(values), 0.0, LARGEST_COLUMN)) / math.log(2)
+    return slog(jnp.clip(gradient_stored(values), 0.0, LARGEST_COLUMN))
 
 
 def _analysed(body: Body, machine: Machine, processor: _Processor) -> _Analysed:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from costmodel.features.analytic.body import Body, from_log, loop_sum
+from costmodel.features.analytic.body import Body, from_log
 
 _LONGEST_STRIDE = 4096.0
 """Longer strides are not told apart."""
@@ -88,10 +88,9 @@ def _innermost_loops(body: Body) -> dict[str, Array]:
         "write_stride": strides[:, :, 0],
         "read_stride": (strides * body.read[None]).max(2),
     }
-    traits = jnp.stack([of_every_loop[trait] for trait in _TRAITS], 1)
     loops = [
         *(body.nth_innermost(body.serial, n) for n in range(_INNERMOST_LOOPS)),
         *(body.nth_innermost(body.rolled, n) for n in range(_ROLLED_LOOPS)),
     ]
-    values = [value for loop in loops for value in loop_sum(loop[:, None] * traits)]
+    values = [(loop * of_every_loop[trait]).sum(0) for loop in loops for trait in _TRAITS]
     return dict(zip(LOOP_NAMES, values, strict=True))

@@ -27,6 +27,8 @@ KnobsLike = ArrayLike | Sequence["KnobsLike"]
 
 CHUNK = 512
 """Candidates in one call: enough to hide XLA's overhead for each operation, and few enough to stay in the cache."""
+_STORES_IN_CACHE = 1024
+"""The features of about so many stores stay in a core's cache while the network reads them."""
 _SMALL_CHUNK = 32
 _ACCELERATOR_CHUNK = 32 * CHUNK
 _KNOB_MULTIPLE = 32
@@ -96,15 +98,21 @@ def _with_batch_shape(result: Result, batch: tuple[int, ...]) -> Result:
     return jax.tree.map(lambda array: array.reshape((*batch, *array.shape[1:])), result)
 
 
-def chunk_size(candidates: int) -> int:
+def chunk_in_cache(stores: int) -> int:
+    """How many candidates of so many stores to give one call on a CPU. It is a power of two."""
+    fitting = min(max(_STORES_IN_CACHE // stores, 2 * _SMALL_CHUNK), CHUNK)
+    return 1 << (fitting.bit_length() - 1)
+
+
+def chunk_size(candidates: int, stores: int = 1) -> int:
     """How many candidates to give one call. There are few answers, since XLA compiles for each."""
     if candidates == 1:
         return 1
     if candidates <= 2 * _SMALL_CHUNK:
         return _SMALL_CHUNK
-    if candidates <= CHUNK or jax.default_backend() == "cpu":
-        return CHUNK
-    return _ACCELERATOR_CHUNK
+    if jax.default_backend() == "cpu":
+        return chunk_in_cache(stores)
+    return CHUNK if candidates <= CHUNK else _ACCELERATOR_CHUNK
 
 
 def in_chunks(

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from costmodel.features.core.batching import calling_threads
+from costmodel.features.core.batching import calling_threads, chunk_in_cache
 from costmodel.lowering.tabulation.tables import Bucket, covering, layout_of
 from costmodel.lowering.tabulation.tabulate import FamilyTables, GivenRows, ScheduleTables, side_by_side
 
@@ -156,7 +156,6 @@ def while_lowering(
 
 def _chunk_size(bucket: Bucket) -> int:
     """The number of schedules in one call, which is a power of two."""
-    in_cache = _CELLS_IN_CACHE // _cells(bucket)
     if bucket.stores > _LONG_PROGRAM_STORES:
         wanted = 2 * _CELLS_IN_CACHE // _cells(bucket)
     elif jax.default_backend() != "cpu":
@@ -164,7 +163,7 @@ def _chunk_size(bucket: Bucket) -> int:
     elif bucket in _STANDARD:
         wanted = 64  # few, since short logs use these buckets
     else:
-        wanted = min(max(in_cache, 64), 512)
+        wanted = min(chunk_in_cache(bucket.stores), max(_CELLS_IN_CACHE // _cells(bucket), 64))
     size = max(min(wanted, _MOST_CELLS_A_CALL // _cells(bucket)), 1)
     return 1 << (size.bit_length() - 1)
 

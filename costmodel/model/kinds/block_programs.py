@@ -45,7 +45,7 @@ class BlockProgramKind(TabulatedKind[BlockProgram, BlockTables]):
     def kernel_of(self, key: str) -> str:
         return key.partition(" ")[0]
 
-    def chunk_size(self, candidates: int) -> int:
+    def chunk_size(self, tables: BlockTables, candidates: int) -> int:
         return _CHUNK
 
     def machine_kind(self, program: BlockProgram) -> str:

@@ -37,8 +37,8 @@ class LoopNestKind(TabulatedKind[Sketch, SketchTables]):
     def shipped_model(self, machine_kind: str) -> str:
         return "gpu" if machine_kind == "gpu" else "x86"
 
-    def chunk_size(self, candidates: int) -> int:
-        return batching.chunk_size(candidates)
+    def chunk_size(self, tables: SketchTables, candidates: int) -> int:
+        return batching.chunk_size(candidates, tables.bucket.stores)
 
     def machine_kind(self, program: Sketch) -> str:
         return "gpu" if program.target.gpu else "cpu"

@@ -72,7 +72,7 @@ class TabulatedKind(Kind, Protocol[P, T]):
     starts_quickly: bool
     """Whether `predict` is compiled for a quick start, rather than for the highest rate."""
 
-    def chunk_size(self, candidates: int) -> int:
+    def chunk_size(self, tables: T, candidates: int) -> int:
         """How many of so many candidates `predict` scores in one call."""
 
     def machine_kind(self, program: P) -> str:
