@@ -21,7 +21,7 @@ from costmodel.features.core.nests import Machine
 from costmodel.features.extract import OfSketch, by_sketch
 from costmodel.features.sets import Features
 from costmodel.hardware.description import Hardware
-from costmodel.lowering.tabulation.tabulate import FamilyTables, GivenRows
+from costmodel.lowering.tabulation.tabulate import FamilyTables, GivenRows, ScheduleTables
 from costmodel.model import read_kernels, scoring
 from costmodel.model.design import Design
 from costmodel.model.file import ModelFile, read_model, write_model
@@ -195,11 +195,17 @@ class Model:
         self.features.check_describes(KindName.LOOP_NESTS)
         for placed in families:
             self.provenance.check("gpu" if placed.family.structure.target.gpu else "cpu")
+        buckets = _buckets(self.design)
         many = sum(placed.family.size for placed in families) >= _MANY_SCHEDULES
 
         def of_target(machine: Machine, tables: Iterator[FamilyTables], given: GivenRows) -> np.ndarray:
-            function = partial(scoring.valid_scores_quick_start, self.design, self.weights, jax.device_put(machine))
-            return while_lowering(function, tables, _buckets(self.design), given, many)
+            weights, machine = jax.device_put((self.weights, machine))
+
+            def score(chunk: ScheduleTables) -> Array:
+                compiled = scoring.valid_scores if chunk.bucket in buckets.busy else scoring.valid_scores_quick_start
+                return compiled(self.design, weights, machine, chunk)
+
+            return while_lowering(score, tables, buckets, given, many)
 
         return self.checked(extract.by_target(of_target, self.features, families, sketches, hardware, self.hardware))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -198,19 +199,19 @@ def _state_and_choices(structure: Structure) -> tuple[State, dict[int, ScheduleC
 
 def families_of(schedules: Sequence[Schedule]) -> list[IndexedFamily]:
     """Group any schedules into families. A schedule that is deferred stays so."""
-    deferred: dict[Deferred, list[tuple[int, int]]] = {}
+    deferred: defaultdict[Deferred, dict[int, int]] = defaultdict(dict)  # each position's row
     by_sketch: dict[Sketch, list[int]] = {}
     for position, schedule in enumerate(schedules):
         origin = schedule.origin
         if origin:
             source, row = origin
-            deferred.setdefault(source, []).append((position, row))
+            deferred[source][position] = row
         else:
             by_sketch.setdefault(schedule.sketch, []).append(position)
 
     families = []
-    for source, pairs in deferred.items():
-        positions, rows = np.array(pairs).T
+    for source, row_at in deferred.items():
+        positions, rows = np.array([list(row_at), list(row_at.values())])
         families.append(IndexedFamily(positions, source.family.select(rows)))
     by_structure: dict[Structure, list[int]] = {}
     for sketch, members in by_sketch.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, SupportsFloat
 
@@ -425,18 +425,15 @@ class Schedule:
 
     sketch: Sketch
     knobs: tuple[int, ...]
+    origin: tuple[Deferred, int] | None = field(default=None, init=False, repr=False)
+    """The arrays that hold a deferred schedule, and its row in them. None once its sketch has been built."""
 
     @classmethod
     def deferred(cls, source: Deferred, row: int) -> Schedule:
         """A schedule that is only a row of a family, until something reads its sketch or its knobs."""
         schedule = object.__new__(cls)
-        vars(schedule)["_origin"] = source, row
+        object.__setattr__(schedule, "origin", (source, row))
         return schedule
-
-    @property
-    def origin(self) -> tuple[Deferred, int] | None:
-        """The arrays that hold a deferred schedule, and its row in them. None once its sketch has been built."""
-        return vars(self).get("_origin")
 
     if not TYPE_CHECKING:
 
@@ -444,7 +441,7 @@ class Schedule:
             if name in ("sketch", "knobs") and self.origin:
                 source, row = self.origin
                 sketch, knobs = source.unpack(row)
-                vars(self).update(sketch=sketch, knobs=knobs, _origin=None)
+                vars(self).update(sketch=sketch, knobs=knobs, origin=None)
             return object.__getattribute__(self, name)
 
     def __reduce__(self) -> tuple[object, ...]:

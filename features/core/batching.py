@@ -132,8 +132,8 @@ def in_chunks(
 
 
 def calling_threads() -> int:
-    """How many threads it takes to keep the device busy."""
-    return usable_cores() if jax.default_backend() == "cpu" else 2
+    """How many threads it takes to keep the device busy. On a CPU, one of them is usually waiting for Python."""
+    return usable_cores() + 1 if jax.default_backend() == "cpu" else 2
 
 
 def map_chunks(run: Callable[[slice], Result], total: int, size: int) -> Result:

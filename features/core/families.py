@@ -48,9 +48,13 @@ class Buckets:
 
     It starts with loose standard ones, so that other shapes and other logs find their program compiled. It compiles
     for a tighter bucket when the padding that this would have saved exceeds the budget.
+
+    Attributes:
+        busy: The tight buckets that were chosen for many schedules, whose programs are worth optimising in full.
     """
 
     def __init__(self, budget: float) -> None:
+        self.busy: set[Bucket] = set()
         self._budget = budget
         self._compiled: set[Bucket] = set()
         self._wasted: Counter[Bucket] = Counter()
@@ -69,6 +73,8 @@ class Buckets:
             share = _SHARE_OF_BUDGET_FOR_REUSE if is_new_and_unusual else 1
             if self._wasted[tight] > share * self._budget:
                 chosen = tight
+        if many and chosen not in self._compiled:
+            self.busy.add(chosen)
         self._compiled.add(chosen)
         return chosen
 
