@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Bool
 
 from costmodel.features.core.nests import Nests, PerBuffer, PerLoop, PerLoopAndBuffer, PerStore
 from costmodel.lowering.tabulation.tables import SCOPES
@@ -73,12 +73,12 @@ class StoreAnalysis(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """How some elements of a buffer lie in memory: their cache lines, their contiguous runs, and the bytes from the
-    start of one run to that of the next."""
+    """How some elements of a buffer lie in memory."""
 
-    lines: Array
-    runs: Array
-    pitch: Array
+    lines: Array  # of a cache
+    runs: Array  # contiguous ones
+    run: Array  # the elements of each
+    pitch: Array  # the bytes from the start of one run to that of the next
 
 
 class Body:
@@ -138,7 +138,7 @@ class Body:
         log_statements = self.log_extent * (1 - self.vector) * serial
         log_limit = jnp.log2(jnp.maximum(nests.tables.auto_unroll, compiler_unrolls))
         log_room = log_limit[None] - log_statements - inner_sum(log_statements)
-        fits = ramp(_JUST_OVER_ONE + _UNROLL_STEEPNESS * log_room) * jnp.float32(~nests.is_kind(Annotation.VECTORIZE))
+        fits = ramp(_JUST_OVER_ONE + _UNROLL_STEEPNESS * log_room) * (1 - self.vector)
         return jnp.where(nests.is_kind(Annotation.UNROLL) | self.virtual, 1.0, fits * serial)
 
     def log_product(self, loops: Array) -> PerStore:
@@ -192,6 +192,12 @@ class Body:
     def loops_inside(self) -> PerLoop:
         """How many loops exist inside each."""
         return inner_sum(self.exists)
+
+    @cached_property
+    def around_others(self) -> Bool[Array, "L S #N"]:
+        """Which loops also lie around another store."""
+        other_stores = ~jnp.eye(len(self.nests.mask), dtype=bool)[None, :, :, None]
+        return ((self.nests.tables.after_update > 0) & other_stores).any(2) | self.nests.outer
 
     @cached_property
     def uses(self) -> PerLoopAndBuffer:
@@ -255,6 +261,7 @@ class Body:
         return Footprint(
             lines=jnp.minimum(lines, elements) * real,
             runs=jnp.minimum(runs, elements) * real,
+            run=jnp.minimum(run, elements),
             pitch=pitch * element_bytes,
         )
 

@@ -154,8 +154,7 @@ def _tile_loops(body: Body, width: PerStore) -> _TileLoops:
     nests = body.nests
     reduces = jnp.float32(body.reduces)
     parallel = jnp.float32(nests.is_kind(Annotation.PARALLEL))
-    other_stores = ~jnp.eye(len(nests.mask), dtype=bool)[None, :, :, None]
-    shared = jnp.float32(((nests.tables.after_update > 0) & other_stores).any(2) | nests.outer)
+    shared = jnp.float32(body.around_others)
     own = _innermost(1 - shared, shared)
     free = _innermost(own * (1 - parallel), parallel * body.exists)
     inner = _innermost(free * (1 - reduces), reduces * body.exists)

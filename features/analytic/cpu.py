@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from costmodel.features.analytic.body import Body, StoreAnalysis, chunks, from_log, inner_sum, loop_sum, ramp
-from costmodel.features.core.nests import Machine, PerBuffer, PerStore, cycles_per_byte
+from costmodel.features.core.nests import Machine, PerBuffer, PerLoop, PerStore, cycles_per_byte, product
 from costmodel.schedule.steps import Annotation
 
 COMPILER_UNROLLS = 32
@@ -16,6 +16,10 @@ COMPILER_UNROLLS = 32
 _ACCUMULATORS_TO_HIDE_LATENCY = 8.0
 """This many independent accumulators keep the arithmetic units busy."""
 _SCRATCH_REGISTERS = 2
+_MOST_SCALARS = 32.0
+"""The compiler replaces a tile of up to this many elements by scalars."""
+_ACCESSES_LEFT = 0.1
+"""The part of the accesses to such a tile that still go to memory."""
 _LARGEST_STACK_BYTES = 1024.0
 """A larger temporary comes from the heap."""
 _L2_PARTS = 4.0
@@ -34,7 +38,7 @@ class _Threading(NamedTuple):
 
 
 class _Lanes(NamedTuple):
-    """The loop that becomes vector lanes: the marked one or else, where the compiler can, the innermost one."""
+    """The loop that becomes vector lanes: the marked one or else, where the compiler can, an inner one."""
 
     marked: PerStore  # 1 if the schedule vectorises a loop
     automatic: PerStore  # 1 if the compiler does so without being asked
@@ -133,17 +137,42 @@ def _threading(body: Body, machine: Machine) -> _Threading:
     )
 
 
+def _in_registers(body: Body) -> PerBuffer:
+    """The weight of a buffer's being a small tile of a tensor, which the compiler keeps in registers."""
+    nests = body.nests
+    whole_tensor = product(jnp.maximum(nests.tables.shape, 1.0))
+    is_small = ramp(1 + jnp.log2(_MOST_SCALARS / nests.allocated))
+    return is_small * ramp(whole_tensor - nests.allocated)
+
+
+def _outer_lane_loop(body: Body) -> PerLoop:
+    """A weight of 1 on the innermost rolled loop, if LLVM vectorises it once it has unrolled the loops inside."""
+    loop = body.nth_innermost(body.rolled, 0)
+    gaps = body.uses * ramp(body.strides - 1) * (1 - _in_registers(body))[None]
+    suits = jnp.float32(~body.reduces) * (1 - ramp(gaps.sum(2))) * ramp(body.extent / 2 - 1)
+
+    # A loop that other stages are computed at is not innermost if one of them has a further rolled loop.
+    rolled_loops = (body.rolled * body.exists).sum(0)
+    is_nested = jnp.float32(body.around_others.any(0))
+    holds_loop = ramp((rolled_loops * is_nested).max(0)[None] - rolled_loops)
+    return loop * suits * (1 - jnp.float32(body.around_others) * holds_loop[None])
+
+
 def _lanes(body: Body, machine: Machine) -> _Lanes:
     marked = ramp(body.log_lanes)
+    outer = _outer_lane_loop(body)
     innermost = body.nth_innermost(jnp.ones_like(body.serial), 0)
-    loop = marked[None] * body.vector * body.exists + (1 - marked)[None] * innermost
+    unmarked_loop = outer + (1 - ramp(outer.sum(0)))[None] * innermost
+    loop = marked[None] * body.vector * body.exists + (1 - marked)[None] * unmarked_loop
     length = 1 + (loop * (body.extent - 1)).sum(0)
     width = machine["vector_bytes"] / jnp.maximum(body.nests.element.max(1), 1.0)
 
     moves = loop_sum(loop[:, :, None] * body.uses)
     stride = loop_sum(loop[:, :, None] * body.strides * jnp.float32(body.uses > 0))
     stride = jnp.minimum(stride, _LARGEST_STRIDE)
-    strided = moves * ramp(stride - 1)
+    # Each lane of an outer loop has its own copy of a tile in registers, so that tile's stride does not matter.
+    private = _in_registers(body) * ((1 - marked) * outer.sum(0))[:, None]
+    strided = moves * ramp(stride - 1) * (1 - private)
 
     # The compiler vectorises a contiguous spatial loop that is long enough, and half of those that have branches.
     contiguous = 1 - ramp(strided.sum(1))
@@ -205,6 +234,7 @@ def _access_work(body: Body, threading: _Threading, lanes: _Lanes, registers: _R
     unhoisted = from_log(-body.log_hoisted)
     reloaded = unhoisted + registers.spilled[:, None] * (1 - unhoisted)
     accesses = registers.by_buffer * (body.bodies * threading.share)[:, None] * reloaded
+    accesses *= 1 - (1 - _ACCESSES_LEFT) * _in_registers(body)
     loads = accesses * body.loads
     stores = accesses[:, 0]
     lane_by_lane = lanes.marked[:, None] * lanes.strided
