@@ -1,6 +1,8 @@
 """The analysis of a store on a GPU: its occupancy, waves, coalescing, shared memory and registers.
 
-A core is a multiprocessor, and work is counted in instructions of a whole warp.
+A core is a multiprocessor, and work is counted in instructions of a whole warp. Each kind of work is scaled by the rate
+of the unit that does it, so that one price serves every GPU. Otherwise a price that was fitted on one GPU would be
+several times too high or too low on the next.
 """
 
 from typing import NamedTuple
@@ -10,11 +12,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from costmodel.features.analytic.body import Body, StoreAnalysis, chunks, from_log, ramp
-from costmodel.features.analytic.warps import WarpRequest, warp_request
+from costmodel.features.analytic.warps import WarpRequest, shared_loads_per_element, warp_request
 from costmodel.features.core.nests import Machine, PerBuffer, PerStore, cycles_per_byte, float64_rate
+from costmodel.lowering.tabulation.walks import WARP
 from costmodel.schedule.steps import THREAD_BLOCKS
 
-COMPILER_UNROLLS = 16
+COMPILER_UNROLLS = 256
 """The number of statements up to which the compiler unrolls a loop without being asked."""
 
 _SCHEDULERS = 4
@@ -27,6 +30,15 @@ _MOST_REGISTERS = 255.0
 """Occupancy assumes that a thread takes up to this many on any machine, so that a higher limit never costs."""
 _REFETCHED_SHARE = 0.25
 """Of the repeated requests to buffers that are far larger than L2, the part that goes to memory."""
+_VOLTA = 70
+_LATENCY_OF_OTHERS = 2.0
+"""On NVIDIA's GPUs before Volta and on AMD's, a result takes about this many times as many cycles to arrive."""
+_BYTES_PER_CYCLE = 7.35
+"""A V100's memory bandwidth for each core. A unit of work in L2 is a sector of one core at that ratio."""
+_LEAST_L2_WORK = 0.25
+"""A core that has L2 to itself takes a sector in this part of a unit."""
+_DISPATCHED_CORES = 80.0
+"""One unit starts the thread blocks of all cores. A unit of that work is a thread block for each of a V100's."""
 
 
 class _Occupancy(NamedTuple):
@@ -58,7 +70,8 @@ class _Instructions(NamedTuple):
     share: PerStore  # the warps' executions of the store, for each of its iterations
     executions: PerStore
     requests: PerBuffer
-    run: PerBuffer  # the neighbouring elements in one body, which the compiler can load as a vector
+    run: PerBuffer  # the neighbouring elements in one body
+    shared_loads: PerBuffer  # of single elements or of vectors
     fetches: PerStore  # how often a thread block fills a shared buffer
     fetch_rounds: PerStore  # the loads, one after another, that a thread makes to fill it
 
@@ -78,9 +91,9 @@ def describe(body: Body, machine: Machine) -> StoreAnalysis:
     traffic = _memory_traffic(body, machine, occupancy, instructions, request)
     work = {
         **_arithmetic_work(body, machine, occupancy, instructions),
-        **_on_chip_work(body, occupancy, instructions, request),
+        **_on_chip_work(body, machine, occupancy, instructions, request),
         **_global_memory_work(body, machine, occupancy, instructions, request, traffic),
-        **_overhead_work(body, occupancy, instructions),
+        **_overhead_work(body, machine, occupancy, instructions),
     }
     quantities = {
         **_occupancy_quantities(body, machine, occupancy),
@@ -118,6 +131,16 @@ def _rounded_down(x: Array, unit: ArrayLike) -> Array:
 
 def _warp_size(machine: Machine) -> Array:
     return machine["vector_bytes"] / 4
+
+
+def _passes(machine: Machine) -> Array:
+    """The passes that a warp takes through a unit that serves 32 threads at once."""
+    return _warp_size(machine) / WARP
+
+
+def _cycles_per_instruction(machine: Machine) -> Array:
+    """The cycles that a warp's multiply-add takes at the peak rate."""
+    return 2 * _warp_size(machine) / machine["flops_per_cycle"]
 
 
 def _in_scope(body: Body, scope: str) -> PerBuffer:
@@ -165,13 +188,15 @@ def _instructions(body: Body, machine: Machine, occupancy: _Occupancy) -> _Instr
 
     requests_per_element = from_log(-body.log_hoisted - body.log_reached(body.vector))
     accesses = jnp.where(body.written[None], 1.0, body.loads)
+    requests = body.distinct * requests_per_element * (body.bodies * share)[:, None] * accesses
     contiguous_loops = body.unrolled[:, :, None] * ramp(2 - body.strides)
     return _Instructions(
         useful=useful,
         share=share,
         executions=body.iterations * share,
-        requests=body.distinct * requests_per_element * (body.bodies * share)[:, None] * accesses,
+        requests=requests,
         run=1 + (contiguous_loops * (from_log(body.log_reach) - 1)).max(0),
+        shared_loads=requests * body.read * _in_scope(body, "shared") * shared_loads_per_element(body),
         fetches=body.product(nests.outer & body.serial) * jnp.float32(fills_shared),
         fetch_rounds=body.iterations / (outer * occupancy.threads) * from_log(-body.log_lanes),
     )
@@ -193,16 +218,11 @@ def _memory_traffic(
     return _MemoryTraffic(l2=if_all_were_busy, memory=compulsory + refetched)
 
 
-def _shared_loads(body: Body, instructions: _Instructions) -> PerBuffer:
-    return instructions.requests * jnp.float32(~body.written)[None] * _in_scope(body, "shared")
-
-
 def _arithmetic_work(
     body: Body, machine: Machine, occupancy: _Occupancy, instructions: _Instructions
 ) -> dict[str, Array]:
     nests = body.nests
-    cycles_per_instruction = 2 * _warp_size(machine) / machine["flops_per_cycle"]
-    cycles = instructions.executions * _arithmetic(body) * cycles_per_instruction
+    arithmetic = instructions.executions * _arithmetic(body)
 
     # Arithmetic on 64-bit integers takes two instructions. That on float64 has units of its own, which can be few.
     words = nests.element.max(1).clip(min=4) / 4
@@ -210,29 +230,35 @@ def _arithmetic_work(
     call_slowdown = jnp.maximum(slowdown / 2, 1.0)
 
     # While a warp waits for a result, other warps and its own other accumulators keep the core busy.
-    results = cycles + _shared_loads(body, instructions).sum(1)
+    latency = jnp.where(machine["compute_capability"] >= _VOLTA, 1.0, _LATENCY_OF_OTHERS)
+    results = (arithmetic / 2 + instructions.shared_loads.sum(1)) * _passes(machine) * latency
     independent = occupancy.active_warps * jnp.sqrt(body.distinct[:, 0] + 1e-3)
     return {
-        "arithmetic": cycles * slowdown,
+        "arithmetic": arithmetic * _cycles_per_instruction(machine) * slowdown,
         "math_call": instructions.executions * nests.count("float_call", "float_div") * call_slowdown,
         "dependency": results / independent,
     }
 
 
 def _on_chip_work(
-    body: Body, occupancy: _Occupancy, instructions: _Instructions, request: WarpRequest
+    body: Body, machine: Machine, occupancy: _Occupancy, instructions: _Instructions, request: WarpRequest
 ) -> dict[str, Array]:
     """The accesses to shared memory, and to local buffers that cannot stay in registers."""
-    shared_requests = instructions.requests * _in_scope(body, "shared")
-    vector_saving = jnp.sqrt(jnp.minimum(instructions.run, 4.0))
+    requests = instructions.requests * _in_scope(body, "shared")
+    stores = requests[:, 0]
+    loads = instructions.shared_loads
+
+    # A load takes a transaction for each word in the busiest bank, and at least one for every 32 words in all.
+    transactions = jnp.maximum(loads * request.conflicts, requests * body.read * body.nests.tables.lanes / WARP)
+    conflicts = (transactions - loads).sum(1) + stores * (request.conflicts[:, 0] - 1)
 
     # Registers cannot be indexed, so a large local buffer that a rolled loop moves through lies in memory.
     indexed_buffers = ramp(body.log_reached(body.rolled) * _in_scope(body, "local")).sum(1)
     is_large = ramp(jnp.log2(occupancy.local_words) - 3)
     return {
-        "shared_load": (_shared_loads(body, instructions) / vector_saving).sum(1),
-        "shared_store": shared_requests[:, 0],
-        "bank_conflict": (shared_requests * (request.conflicts - 1)).sum(1),
+        "shared_load": loads.sum(1) * _passes(machine),
+        "shared_store": stores * _passes(machine),
+        "bank_conflict": conflicts * _passes(machine),
         "spill": instructions.executions * occupancy.spilled * jnp.float32(body.scope["local"].any(1)),
         "indexed_local": instructions.executions * indexed_buffers * is_large,
     }
@@ -247,10 +273,14 @@ def _global_memory_work(
     traffic: _MemoryTraffic,
 ) -> dict[str, Array]:
     requests = instructions.requests * _in_scope(body, "global")
-    sectors = requests * request.sectors
+
+    # All cores share L2, whose slices come with the channels to memory, so its bandwidth follows the memory's.
+    busy_cores = occupancy.thread_blocks / occupancy.queued
+    contention = jnp.maximum(busy_cores * cycles_per_byte(machine) * _BYTES_PER_CYCLE, _LEAST_L2_WORK)
+    sectors = requests * request.sectors * contention[:, None]
     in_flight = occupancy.active_warps * jnp.sqrt(from_log(body.log_unrolled))
     return {
-        "global_request": requests.sum(1),
+        "global_request": (requests * request.lines).sum(1),
         "l2_read": (sectors * jnp.float32(~body.written)[None]).sum(1),
         "l2_write": sectors[:, 0],
         "memory": traffic.memory * cycles_per_byte(machine),
@@ -259,16 +289,19 @@ def _global_memory_work(
     }
 
 
-def _overhead_work(body: Body, occupancy: _Occupancy, instructions: _Instructions) -> dict[str, Array]:
+def _overhead_work(
+    body: Body, machine: Machine, occupancy: _Occupancy, instructions: _Instructions
+) -> dict[str, Array]:
     nests = body.nests
     at_root = jnp.float32(nests.at_root)
     has_global_buffer = jnp.float32((body.scope["global"] & body.real).any(1))
+    divisions = instructions.executions * nests.count("int_div") * has_global_buffer
     return {
-        "branch": instructions.executions * from_log(-body.log_lanes) * body.branches,
-        "index": instructions.executions * nests.count("int_div") * has_global_buffer,
-        "loop": body.rolled_trips(instructions.share),
+        "branch": instructions.executions * from_log(-body.log_lanes) * body.branches * _passes(machine),
+        "index": divisions * 2 * _cycles_per_instruction(machine),
+        "loop": body.rolled_trips(instructions.share) * _passes(machine),
         "barrier": instructions.fetches * occupancy.queued * occupancy.warps / occupancy.concurrent,
-        "block": occupancy.queued * at_root,
+        "block": occupancy.thread_blocks / _DISPATCHED_CORES * at_root,
         "launch": at_root,
     }
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from costmodel.features.analytic.body import Body, from_log, inner_sum, loop_sum, power_of_two_in, ramp
+from costmodel.features.analytic.body import Body, chunks, from_log, inner_sum, loop_sum, power_of_two_in, ramp
 from costmodel.features.core.nests import WIDE_WARP, Machine, PerBuffer, PerStore
 from costmodel.lowering.tabulation.walks import WARP
 from costmodel.schedule.steps import THREADS
@@ -14,6 +14,10 @@ from costmodel.schedule.steps import THREADS
 _BANKS = 32
 _BANK_BYTES = 4
 _LARGEST_STRIDE = 1e9
+_L1_LINE_BYTES = 128.0
+_WIDEST_LOAD_BYTES = 16
+_LOOPS_OF_A_RUN = 3
+"""A run of neighbouring elements is followed through this many loops."""
 
 
 class WarpRequest(NamedTuple):
@@ -21,6 +25,7 @@ class WarpRequest(NamedTuple):
 
     stride: PerBuffer  # the elements between neighbouring threads
     sectors: PerBuffer
+    lines: PerBuffer  # of the first-level cache, which looks up one a cycle
     conflicts: PerBuffer  # the shared-memory transactions, over the fewest possible
 
 
@@ -33,12 +38,33 @@ def warp_request(body: Body, machine: Machine, threads: PerStore) -> WarpRequest
     simulated = has_digits & ~fills_shared & (log_vector == 0)
 
     addresses = _addresses(body, threads, 2 * WARP if WIDE_WARP in machine else WARP)
-    estimated_sectors = _estimated_sectors(body, machine, threads, log_vector)
+    estimated_sectors, lines = _sectors_and_lines(body, machine, threads, log_vector)
     return WarpRequest(
         stride=stride,
         sectors=jnp.where(simulated, _counted_sectors(body, addresses), estimated_sectors),
+        lines=lines,
         conflicts=jnp.where(simulated, _counted_conflicts(body, addresses), _estimated_conflicts(body, stride)),
     )
+
+
+def shared_loads_per_element(body: Body) -> PerBuffer:
+    """The compiler merges a body's loads of neighbouring elements into a vector, if it can prove that to be aligned."""
+    nests = body.nests
+    tables = nests.tables
+    extent_in_memory = body.unrolled[:, :, None] * body.strides * (tables.reach - 1)
+    run = jnp.ones_like(body.distinct)
+    for _ in range(_LOOPS_OF_A_RUN):
+        continues_run = ramp(run[None] + 1 - body.strides)
+        run = 1 + loop_sum(continues_run * extent_in_memory)
+
+    # The address must stay aligned as the rolled loops and the threads move it.
+    widest = _WIDEST_LOAD_BYTES / jnp.maximum(nests.element, 1.0)
+    is_moved_by_loop = (body.rolled * jnp.float32(~nests.outer))[:, :, None] * body.uses > 0.5
+    by_loops = jnp.where(is_moved_by_loop, _alignment(body.strides), widest[None]).min(0)
+    is_moved_by_thread = (tables.lane_extent > 1.5) & (tables.lane_step != 0)
+    by_threads = jnp.where(is_moved_by_thread, _alignment(tables.lane_step), widest[None]).min(0)
+    width = jnp.minimum(widest, jnp.minimum(by_loops, by_threads))
+    return chunks(run, width) / run
 
 
 def _thread_stride(body: Body) -> PerBuffer:
@@ -49,18 +75,51 @@ def _thread_stride(body: Body) -> PerBuffer:
     return stride * ramp(body.nests.tables.lanes - 1)
 
 
-def _estimated_sectors(body: Body, machine: Machine, threads: PerStore, log_vector: PerBuffer) -> PerBuffer:
-    """The sectors of the box that a warp and its vector lanes span."""
+def _sectors_and_lines(
+    body: Body, machine: Machine, threads: PerStore, log_vector: PerBuffer
+) -> tuple[PerBuffer, PerBuffer]:
+    """The sectors and the lines of the box that a warp and its vector lanes span.
+
+    A run that does not start on a boundary reaches into one more of each.
+    """
     nests = body.nests
     lanes = nests.tables.lanes
-    sectors = body.footprint_of(jnp.unstack(nests.tables.warp), jnp.log2(lanes) + log_vector).lines
+    elements = lanes * from_log(log_vector)
+    footprint = body.footprint_of(jnp.unstack(nests.tables.warp), jnp.log2(elements))
+    alignment = jnp.minimum(_alignment(footprint.run), _alignment(_row_length(body)))
+
+    # Threads that fill a shared buffer take its elements in order, so they use all of a run before the next.
+    fills_shared = body.scope["shared"][:, :1]
+    runs = jnp.where(fills_shared, elements / footprint.run * jnp.float32(body.real), footprint.runs)
+
+    def spanned(unit_bytes: ArrayLike) -> PerBuffer:
+        aligned_bytes = jnp.minimum(alignment * nests.element, unit_bytes)
+        units_of_run = 1 + (footprint.run * nests.element - aligned_bytes) / unit_bytes
+        return jnp.minimum(runs * units_of_run, elements)
+
+    sectors = spanned(machine["cache_line_bytes"])
+    lines = spanned(_L1_LINE_BYTES)
     if WIDE_WARP not in machine:
-        return sectors
+        return sectors, lines
 
     # The tables describe the first 32 threads. The other 32 double the sectors, unless all fit in one.
     has_second_half = ramp(threads / WARP - 1)[:, None] * ramp(lanes - WARP + 1)
-    overflows_sector = ramp(2 * from_log(log_vector) * lanes * nests.element / machine["cache_line_bytes"] - 1)
-    return sectors * (1 + has_second_half * jnp.maximum(overflows_sector, ramp(sectors - 1)))
+    overflows_sector = ramp(2 * elements * nests.element / machine["cache_line_bytes"] - 1)
+    halves = 1 + has_second_half * jnp.maximum(overflows_sector, ramp(sectors - 1))
+    return sectors * halves, lines * halves
+
+
+def _row_length(body: Body) -> PerBuffer:
+    """The length of each buffer's last dimension that has more than one element."""
+    length = jnp.ones(())
+    for size in jnp.unstack(body.nests.tables.allocated):
+        length = jnp.where(size > 1, size, length)
+    return length
+
+
+def _alignment(elements: Array) -> Array:
+    """The greatest power of two that divides each count. It has no gradient."""
+    return jnp.float32(power_of_two_in(_rounded(elements).clip(1, 2**30).astype(jnp.int32)))
 
 
 def _estimated_conflicts(body: Body, stride: PerBuffer) -> PerBuffer:
