@@ -94,9 +94,9 @@ class _Run:
         self.settings = settings = inputs.recipe.training
         self.members = inputs.design.network.members
         self.member_design = inputs.design._replace(network=replace(inputs.design.network, members=1))
-        shrinks = any((settings.cost_shrinkage, settings.shrinkage, settings.evenness))
+        penalises_factors = bool(settings.shrinkage or settings.evenness)
         self.learner = Learner(
-            self.member_design, settings.loss, settings.optimizer or None, settings.mix_tasks, shrinks
+            self.member_design, settings.loss, settings.optimizer or None, settings.mix_tasks, penalises_factors
         )
         self.tasks = self.data.learnable()
         self.records = sum(map(len, self.tasks))

@@ -7,6 +7,7 @@ import math
 from functools import partial
 from typing import Protocol
 
+import jax
 import jax.numpy as jnp
 import rax
 from jaxtyping import Array, Bool, Float
@@ -16,6 +17,8 @@ Mask = Bool[Array, "task record"]
 
 _FULL_WEIGHT_GAP = 0.2
 """The log time ratio from which a pair counts in full. Closer pairs are mostly noise."""
+_WEIGHT_OF_SLOW_PAIRS = 0.1
+_LEAST_WEIGHT = 1e-6
 
 
 class Loss(Protocol):
@@ -38,6 +41,20 @@ def _gain(labels: Array) -> Array:
 def logistic(scores: Lists, labels: Lists, *, where: Mask) -> Array:
     """The mean of `w * log(1 + exp(slower's score - faster's))` over pairs, with `w = min(1, log time ratio / 0.2)`."""
     return rax.pairwise_logistic_loss(scores, jnp.log(labels), where=where, lambdaweight_fn=_gap_weights)
+
+
+def top_heavy(scores: Lists, labels: Lists, *, where: Mask) -> Array:
+    """The weighted mean of `logistic`'s terms, in which a pair's weight is `w * (0.1 + the faster one's label)`.
+
+    A tuner runs only the few best schedules, so it matters most that those are in order.
+    """
+    log_labels = jnp.log(labels)
+    gaps = log_labels[:, :, None] - log_labels[:, None, :]
+    is_pair = where[:, :, None] & where[:, None, :]
+    weights = jnp.where(is_pair, jnp.clip(gaps / _FULL_WEIGHT_GAP, 0.0, 1.0), 0.0)
+    weights *= _WEIGHT_OF_SLOW_PAIRS + labels[:, :, None]
+    terms = jax.nn.softplus(scores[:, None, :] - scores[:, :, None])
+    return jnp.sum(weights * terms, where=is_pair) / jnp.maximum(weights.sum(), _LEAST_WEIGHT)
 
 
 def hinge(scores: Lists, labels: Lists, *, where: Mask) -> Array:
@@ -76,4 +93,6 @@ def regression(scores: Lists, labels: Lists, *, where: Mask) -> Array:
     return jnp.sum(jnp.where(where, errors - offsets, 0.0) ** 2) / counts.sum()
 
 
-LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (logistic, hinge, lambdarank, ndcg2, listwise, regression)}
+LOSSES: dict[str, Loss] = {
+    loss.__name__: loss for loss in (logistic, top_heavy, hinge, lambdarank, ndcg2, listwise, regression)
+}

@@ -28,7 +28,7 @@ DEFAULT = "default"
 
 TIME_LOSS = "time"
 """The loss that ranks nothing: it is the Huber loss of the error in log seconds alone."""
-SHIPPED_LOSSES = ("logistic", "hinge", "lambdarank", "ndcg2", "listwise", "regression", TIME_LOSS)
+SHIPPED_LOSSES = ("logistic", "top_heavy", "hinge", "lambdarank", "ndcg2", "listwise", "regression", TIME_LOSS)
 """That, and the names in `losses.LOSSES`, which is slow to import."""
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -156,7 +156,7 @@ def recipe_for(config: PathLike | Recipe | None, kind: Kind) -> Recipe:
 def for_times(recipe: Recipe, network: Architecture, kind: Kind) -> Recipe:
     """The recipe for a kind whose times are predicted, and not ranked. It trains this `network`.
 
-    The usual rank loss gives way to the loss `time`. Any other, and a network that predicts no time, are refused.
+    The usual rank losses give way to the loss `time`. Any other, and a network that predicts no time, are refused.
     """
     if not network.timed:
         raise CostModelError(
@@ -164,7 +164,7 @@ def for_times(recipe: Recipe, network: Architecture, kind: Kind) -> Recipe:
             f'network has none. Use the recipe `{kind.recipe}`, or one with pooling = "analytic" and no `module`.'
         )
     training = recipe.training
-    if training.loss not in (TIME_LOSS, Training().loss):
+    if training.loss not in (TIME_LOSS, "logistic", "top_heavy"):
         raise CostModelError(
             f"The loss {plugins.name_in(training.loss)!r} ranks a task's records, and those of {kind.name} are "
             f'different shapes, whose times are to be predicted. Use loss = "{TIME_LOSS}".'

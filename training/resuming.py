@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from costmodel.datasets.dataset import Dataset
+from costmodel.features.analytic.columns import MODELLED_WITH_TYPICAL
 from costmodel.features.sets import Features
 from costmodel.formats import migrations
 from costmodel.model.design import Design
@@ -23,7 +24,7 @@ from costmodel.training.recipe import Recipe, load_recipe
 _RECORDS_AT_ONCE = 1 << 16
 _SAMPLED_RECORDS = 256
 _DIGEST_LENGTH = 16
-_CORRECTIONS = 1 + np.linspace(-0.01, 0.01, 401)
+_CORRECTIONS = 1 + np.linspace(-0.03, 0.03, 1201)
 """The factors by which corrected columns may have moved the features' sum since an earlier release, finely enough to
 meet every rounded sum between."""
 
@@ -52,9 +53,12 @@ def checkpoint_folder(output: PathLike) -> Path:
 def features_to_load(features: Features, stored: Features | None, output: PathLike | None) -> Features:
     """The columns to load for training on `features`, so that any run that was begun for `output` can go on.
 
-    A run with checkpoints of version 1 reads other columns of `analytic`. A data set of that age has `stored` no more.
+    An earlier release's run reads other columns of `analytic`. A data set of version 1 has `stored` no more than those.
     """
-    if output is None or 1 not in Checkpoints(checkpoint_folder(output), 0).first_versions().values():
+    if output is None or "analytic" not in features.sets:
+        return features
+    versions = Checkpoints(checkpoint_folder(output), 0).first_versions().values()
+    if all(version == VERSION for version in versions):
         return features
     is_as_old = stored is not None and stored.columns == migrations.VERSION_1_COLUMNS
     return features.changed(columns=migrations.VERSION_1_COLUMNS if is_as_old else ())
@@ -146,12 +150,20 @@ def _forms(inputs: RunInputs) -> Iterator[RunInputs]:
     for name, former_settings in migrations.FORMER_RECIPES.items():
         shipped = load_recipe(name)
         if shipped.training == inputs.recipe.training:
-            for training in (shipped.training, replace(shipped.training, **former_settings)):
+            for settings in ({}, *former_settings):
+                training = replace(shipped.training, **settings)
                 recipes.append(replace(inputs.recipe, features=shipped.features, training=training))
     designs = [inputs.design]
-    first_columns = inputs.design.features.changed(columns=migrations.VERSION_1_COLUMNS)
-    if not inputs.init and first_columns != inputs.design.features and inputs.data.features.holds(first_columns):
-        designs.append(inputs.design._replace(features=first_columns))
+    for former in _former_features(inputs.design.features):
+        if not inputs.init and former != inputs.design.features and inputs.data.features.holds(former):
+            designs.append(inputs.design._replace(features=former))
     for design in designs:
         for recipe in recipes:
             yield inputs._replace(recipe=recipe, design=design)
+
+
+def _former_features(features: Features) -> list[Features]:
+    """These features with the columns of `analytic` that each earlier release's models read."""
+    if "analytic" not in features.sets:
+        return []
+    return [features.changed(columns=columns) for columns in (migrations.VERSION_1_COLUMNS, MODELLED_WITH_TYPICAL)]

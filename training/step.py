@@ -86,7 +86,7 @@ class Learner(NamedTuple):
     loss: str
     optimizer: str | None
     mix_tasks: bool
-    shrinks: bool = False
+    penalises_factors: bool = False
 
     def transformation(self, settings: Hyperparameters) -> optax.GradientTransformationExtraArgs:
         """The researcher's optimiser, or else AdamW."""
@@ -214,14 +214,13 @@ def take_step(
         if network.timed:  # the constants are fitted as if there were no network, so that they keep their meaning
             scores = analytic_scores(current)
             loss += learner.loss_of(scores, batch, settings)
-            if learner.shrinks:
-                log_factors = log_adjustment(jnp.asarray(current[_ANALYTIC_CONSTANTS]))
-                loss += settings.cost_shrinkage * jnp.mean(log_factors**2)
+            log_factors = log_adjustment(jnp.asarray(current[_ANALYTIC_CONSTANTS]))
+            loss += settings.cost_shrinkage * jnp.mean(log_factors**2)
             current[_ANALYTIC_CONSTANTS] = jax.lax.stop_gradient(current[_ANALYTIC_CONSTANTS])
         if network.depth or not network.timed:
             scores = network_scores(current)
             loss += learner.loss_of(scores, batch, settings)
-        if network.depth and network.timed and learner.shrinks:
+        if network.depth and network.timed and learner.penalises_factors:
             loss += penalty_on_factors(current)
         return loss, scores
 

@@ -168,19 +168,29 @@ def _stored_hardware(table: Mapping[str, Any] | None) -> Hardware | None:
     return None if table is None else current_hardware(msgspec.convert(table, Hardware))
 
 
-FORMER_RECIPES: dict[str, dict[str, Any]] = {
-    "default": {
-        "epochs": 6.0,
-        "min_steps": 500,
-        "weight_decay": 3.0,
-        "noise": 0.3,
-        "sharpness": 1.3,
-        "calibration": 0.1,
-    },
-    "tlp": {"epochs": 30.0, "tasks": 32, "max_steps": 1500},
-    "triton": {"loss": "lambdarank"},
+_SECOND_DEFAULT = {
+    "loss": "logistic",
+    "tasks": 16,
+    "records": 16,
+    "noise": 0.5,
+    "calibration": 2.0,
+    "cost_shrinkage": 0.0,
+    "tolerance": 0.02,
 }
-"""By shipped recipe, the keys of `[training]` that an earlier release set otherwise. Its checkpoints do not say."""
+_FIRST_DEFAULT = _SECOND_DEFAULT | {
+    "epochs": 6.0,
+    "min_steps": 500,
+    "weight_decay": 3.0,
+    "noise": 0.3,
+    "sharpness": 1.3,
+    "calibration": 0.1,
+}
+FORMER_RECIPES: dict[str, list[dict[str, Any]]] = {
+    "default": [_FIRST_DEFAULT, _SECOND_DEFAULT],
+    "tlp": [{"epochs": 30.0, "tasks": 32, "max_steps": 1500}],
+    "triton": [{"loss": "lambdarank"}],
+}
+"""By shipped recipe, the keys of `[training]` that earlier releases set otherwise. Their checkpoints do not say."""
 
 
 def checkpoint_arrays_folder(checkpoint: Path, version: int) -> Path:

@@ -1,8 +1,9 @@
 """The `analytic` set: what sets a kernel's time, and TVM's columns cannot show. Every column is `log2(1 + x)`.
 
-There are three groups of columns. Some describe the program, alone or as it would run on a fixed, typical machine; the
-network reads those. The times say how long each kind of work takes on the given machine; the analytic model prices
-those. The rest describe the program on the given machine, and a model that reads them need not obey the two laws.
+There are four groups of columns. The network reads those that describe the program alone. The analytic model prices the
+times, which say how long each kind of work takes on the given machine. Others describe the program on that machine, and
+a model that reads them need not obey the two laws. Those that start with `typical.` describe it on a fixed machine; the
+networks of release 0.2.0 read them, but they add no accuracy.
 
 Shares are scaled by 8 or 16, so that the logarithm resolves them, and the columns of the other kind of machine are 0. A
 store's *body* is its vector lanes and the loops that the pragma or the compiler unrolls. Among the columns are:
@@ -91,21 +92,23 @@ _RESOURCE_QUANTITIES = (
     "core_use", "contested", "registers", "spilled", "l1_traffic", "l2_traffic", "l3_traffic", "resident_blocks",
     "occupancy", "waves", "tail_use", *_WHOLE_SCHEDULE,
 )  # fmt: skip
-"""The quantities that depend on the machine's resources. The network gets them for the typical machine."""
+"""The quantities that depend on the machine's resources."""
 _OF_PROGRAM = (
     *(name for name in _QUANTITIES if name not in (*_RESOURCE_QUANTITIES, "clock_ghz", "turns")),
     "c_backend", "width", "loads", "temporary", "root", "reduced", "inner_reduced", "index_adds", "index_multiplies",
     "index_divisions", "comparisons", "calls", "marked", "marked_length", "odd_lanes", "pragma", "inner_length",
     "outer_lanes", "outer_gathers", "task_bytes", "written_bytes", "read_bytes",
     *(f"tile.{name}" for name in c_backend.NAMES),
-    *(f"typical.{name}" for name in (*_RESOURCE_QUANTITIES, *SLOTS)),
 )  # fmt: skip
+_ON_TYPICAL_MACHINE = tuple(f"typical.{name}" for name in (*_RESOURCE_QUANTITIES, *SLOTS))
 TIMES = (*(f"time.{name}" for name in SLOTS), "least.compute", "least.memory")
 """Nanoseconds: of each kind of work, were each unit to take a cycle; and the two bounds on the whole schedule."""
 
 MODELLED = (*_OF_PROGRAM, *TIMES)
 """What a model reads. Only `TIMES` depend on the machine's resources, and none of them grows with a resource."""
-NAMES = tuple(dict.fromkeys((*_ON_GIVEN_MACHINE, *MODELLED)))
+MODELLED_WITH_TYPICAL = (*_OF_PROGRAM, *_ON_TYPICAL_MACHINE, *TIMES)
+"""What a model of release 0.2.0 reads."""
+NAMES = tuple(dict.fromkeys((*_ON_GIVEN_MACHINE, *MODELLED_WITH_TYPICAL)))
 
 _TYPICAL_CPU = {
     "cores": 2, "clock_ghz": 3.0, "l1_bytes": 32 << 10, "l2_bytes": 512 << 10, "l3_bytes": 32 << 20,
@@ -115,6 +118,7 @@ _TYPICAL_GPU = {
     "cores": 80, "clock_ghz": 1.5, "vector_registers": 255, "flops_per_cycle": 128, "l1_bytes": 96 << 10,
     "l2_bytes": 6 << 20, "memory_gb_per_s": 900, "threads_per_core": 2048, "blocks_per_core": 32,
     "registers_per_core": 1 << 16, "shared_unit_bytes": 256, "shared_reserved_bytes": 0, "float64_rate": 0.5,
+    "compute_capability": 70,
 }  # fmt: skip
 _RIVALS = 2.0
 """The cores that contest a cache line. It is fixed, so that more cores never cost."""
@@ -161,7 +165,9 @@ def extract(nests: Nests, machine: Machine, names: Sequence[str] = NAMES) -> Flo
     # Each analysis is slow to trace, so we leave out those that no named column needs.
     if not set(names) <= set(_ON_GIVEN_MACHINE):
         columns |= _modelled_columns(body, machine, processor)
-    if not set(names) <= set(MODELLED):
+    if set(names) & set(_ON_TYPICAL_MACHINE):
+        columns |= _typical_columns(body, machine, processor)
+    if not set(names) <= set(MODELLED_WITH_TYPICAL):
         columns |= _given_machine_columns(body, machine, processor)
 
     shape = body.iterations.shape
@@ -189,22 +195,29 @@ def _given_machine_columns(body: Body, machine: Machine, processor: _Processor) 
     }
 
 
-def _modelled_columns(body: Body, machine: Machine, processor: _Processor) -> Columns:
-    """The program on the typical machine, and its times on the given one."""
+def _for_its_back_end(processor: _Processor, machine: Machine) -> _Processor:
     if C_BACKEND in machine:
-        processor = processor._replace(describe=c_backend.describe)
-    machine = {**machine, "rivals": _RIVALS}
-    columns: Columns = {"c_backend": C_BACKEND in machine, "width": machine["vector_bytes"]}
+        return processor._replace(describe=c_backend.describe)
+    return processor
 
-    typical = _analysed(body, _typical_machine(machine, processor), processor)
-    for name, quantity in typical.quantities.items():
-        columns[f"typical.{name}" if name in _RESOURCE_QUANTITIES else name] = quantity
 
-    _, work = processor.describe(body, machine)
+def _modelled_columns(body: Body, machine: Machine, processor: _Processor) -> Columns:
+    """The program, and its times on the given machine."""
+    quantities, work = _for_its_back_end(processor, machine).describe(body, {**machine, "rivals": _RIVALS})
+    columns: Columns = {name: quantities[name] for name in _OF_PROGRAM if name in quantities}
+    columns |= {"c_backend": C_BACKEND in machine, "width": machine["vector_bytes"]}
     for slot, name in zip(SLOTS, KINDS[processor.kind]):
-        columns[f"typical.{slot}"] = WORK_TRIPS * typical.work[name] / typical.trips
         columns[f"time.{slot}"] = work[name] / machine["clock_ghz"]
     return columns | _bounds(body.nests, machine)
+
+
+def _typical_columns(body: Body, machine: Machine, processor: _Processor) -> Columns:
+    typical_machine = {**_typical_machine(machine, processor), "rivals": _RIVALS}
+    quantities, work, trips = _analysed(body, typical_machine, _for_its_back_end(processor, machine))
+    columns: Columns = {f"typical.{name}": quantities[name] for name in _RESOURCE_QUANTITIES if name in quantities}
+    for slot, name in zip(SLOTS, KINDS[processor.kind]):
+        columns[f"typical.{slot}"] = WORK_TRIPS * work[name] / trips
+    return columns
 
 
 def _typical_machine(machine: Machine, processor: _Processor) -> Machine:

@@ -13,6 +13,7 @@ import pytest
 
 import costmodel
 from costmodel import CostModelError
+from costmodel.features.analytic.columns import MODELLED_WITH_TYPICAL
 from costmodel.formats.migrations import VERSION_1_COLUMNS
 from costmodel.support import outputs
 from costmodel.training import checkpoints, loop
@@ -101,10 +102,18 @@ def test_a_stored_checkpoint_is_taken_up(data, small_recipe, unbroken, steps, tm
     assert len(steps) == 80 - 57
 
 
-def test_a_run_under_the_first_releases_default_recipe_goes_on_under_its_own_settings(measured, tmp_path, monkeypatch):
-    digest = "11a9361c13ec0226"  # what that release called its default run on these logs
-    (stored,) = (DATA / "checkpoints-v1").iterdir()
-    shutil.copytree(stored, tmp_path / "model.checkpoints" / digest)
+@pytest.mark.parametrize(
+    ("version", "digest", "columns", "settings"),
+    [
+        (1, "11a9361c13ec0226", VERSION_1_COLUMNS, (500, 0.3, 0.5, 0)),
+        (2, "a8a93819f357e960", MODELLED_WITH_TYPICAL, (700, 0.5, 0.25, 0.25)),
+    ],
+)
+def test_a_run_under_an_earlier_default_recipe_goes_on_under_its_own_settings(
+    measured, tmp_path, monkeypatch, version, digest, columns, settings
+):
+    (stored,) = (DATA / f"checkpoints-v{version}").iterdir()
+    shutil.copytree(stored, tmp_path / "model.checkpoints" / digest)  # what that release called its run on these logs
 
     def stop(inputs, checkpoint):
         raise KeyboardInterrupt(inputs, checkpoint)
@@ -114,8 +123,9 @@ def test_a_run_under_the_first_releases_default_recipe_goes_on_under_its_own_set
         costmodel.train(measured / "epyc-zen3", tasks=measured / "tasks.pkl", output=tmp_path / "model")
     inputs, checkpoint = stopped.value.args
     training = inputs.recipe.training
-    assert checkpoint.state.step == 17 and inputs.design.features.columns == VERSION_1_COLUMNS
-    assert (training.min_steps, training.noise, training.huber_delta, training.noise_fade) == (500, 0.3, 0.5, 0)
+    assert checkpoint.state.step == 17 and inputs.design.features.columns == columns
+    assert (training.min_steps, training.noise, training.huber_delta, training.noise_fade) == settings
+    assert (training.loss, training.tasks, training.cost_shrinkage) == ("logistic", 16, 0)
 
 
 def test_a_checkpoint_is_taken_up_only_by_the_same_optimiser(data, small_recipe, steps, tmp_path):
