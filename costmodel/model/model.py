@@ -175,6 +175,8 @@ class Model:
     def predict_schedules(self, schedules: Sequence[Schedule], hardware: HardwareLike = None) -> np.ndarray:
         """Score schedules of any sketches, tasks and targets. Those that share a tiling structure are lowered as one.
 
+        A call with 1,000 schedules or more compiles for their sizes, unless it finds a program that nearly fits.
+
         Args:
             schedules: loop nests' schedules, such as `sample_schedules` gives.
             hardware: the machine, as for `score`. By default each schedule is scored on that of its own target.
