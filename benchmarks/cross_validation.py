@@ -3,7 +3,7 @@
     python benchmarks/cross_validation.py DATA MACHINE [--folds 3] [--seeds 0 1]
 
 Each seed divides the tasks anew. A task's figure is its mean over the seeds, and the intervals are Student's 95%
-intervals over the tasks. That of a difference is paired. Recipes and features are chosen this way, never on a test list.
+intervals over the tasks. That of a difference is paired.
 """
 
 import argparse

@@ -15,16 +15,9 @@ import numpy as np
 from msgspec.structs import replace
 
 import costmodel as cm
-from costmodel.features.analytic.columns import MODELLED
 from costmodel.training.recipe import load_recipe
 
 HERE = Path(__file__).parent
-
-GPU_COLUMNS = (
-    "threads", "virtual_threads", "shared_bytes", "written_sectors", "read_sectors", "read_lanes", "conflicts", "runs",
-    "barriers", "auto_unroll", "fetch_rounds", "fetch_use",
-)  # fmt: skip
-"""These are 0 on a CPU, so `x86` scores sooner without them."""
 
 TRITON_CARD = {
     "data": (
@@ -53,9 +46,7 @@ OPERATORS_CARD = {
 
 def x86(data: Path, seed: int) -> cm.Model:
     lists, tasks = data / "cpu/splits/epyc-zen3-train.txt", data / "cpu/network_info/all_tasks.pkl"
-    records = cm.load_dataset(HERE / "measured/measure_records", lists=lists, tasks=tasks)
-    features = records.features.changed(columns=tuple(name for name in MODELLED if name not in GPU_COLUMNS))
-    model = cm.fit(records.narrowed(features), config=HERE / "x86.toml", seed=seed)
+    model = cm.train(HERE / "measured/measure_records", lists=lists, tasks=tasks, config=HERE / "x86.toml", seed=seed)
     model.hardware = cm.load_hardware("epyc-zen3")  # where most of its records are from
     return model
 

@@ -170,9 +170,9 @@ def _stored_hardware(table: Mapping[str, Any] | None) -> Hardware | None:
 
 _SECOND_DEFAULT = {
     "loss": "logistic",
+    "epochs": 10.0,
     "tasks": 16,
     "records": 16,
-    "noise": 0.5,
     "calibration": 2.0,
     "cost_shrinkage": 0.0,
     "tolerance": 0.02,
