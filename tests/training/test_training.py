@@ -1,5 +1,6 @@
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -58,6 +59,16 @@ def test_the_logistic_loss_equals_its_formula_and_ignores_masked_records():
     assert LOSSES["logistic"](scores, np.exp(-times), where=np.array([[True, True, True, False]])) == pytest.approx(
         np.mean(pairs), rel=1e-5
     )
+
+
+def test_the_top_heavy_loss_equals_its_formula_and_ignores_masked_records():
+    scores, times = np.float32([[0.3, -1, 2, 9]]), np.float32([[0, 0.1, 1, -5]])
+    pairs = ((0, 1), (0, 2), (1, 2))
+    weights = [min(1, (times[0, b] - times[0, a]) / 0.2) * (0.1 + np.exp(-times[0, a])) for a, b in pairs]
+    terms = [np.logaddexp(0, scores[0, b] - scores[0, a]) for a, b in pairs]
+    loss = partial(LOSSES["top_heavy"], scores, np.exp(-times))
+    assert loss(where=np.array([[True, True, True, False]])) == pytest.approx(np.average(terms, weights=weights), 1e-5)
+    assert loss(where=np.array([[True, False, False, False]])) == 0
 
 
 def test_lambdarank_has_the_value_and_the_gradient_of_tensets_and_tlps_loss():
