@@ -269,8 +269,7 @@ class _Run:
             state.waited = 0
         else:
             state.waited += 1
-        name = "pairwise" if self.data.kind.ranks_records else "accuracy"
-        return "" if accuracy is None else f"validation {name} {accuracy:.3f}"
+        return "" if accuracy is None else f"validation {self.data.kind.validation_figure} {accuracy:.3f}"
 
     def _accuracy(self, weights: Weights, data: Dataset) -> float | None:
         """One member's mean accuracy over the tasks, or None if no task has a pair.

@@ -52,8 +52,7 @@ class _PairCounts(NamedTuple):
 
 def validation_name(model: Model) -> str:
     """What a model's learning curves hold: `pairwise`, or where records are not ranked the `closeness` as accuracy."""
-    kind = KINDS[model.features.kind or LOOP_NESTS.name]
-    return "pairwise" if kind.ranks_records else "accuracy"
+    return KINDS[model.features.kind or LOOP_NESTS.name].validation_figure
 
 
 def member_scores(model: Model, data: Dataset) -> np.ndarray:

@@ -22,6 +22,7 @@ class OperatorKind(Kind):
     extra_metrics = ()
     drops_constant_columns = True
     ranks_records = False
+    validation_figure = "accuracy"
     transfer_errors = TransferErrors(between_machines=1.6, between_kernels=1.6)
 
     def shipped_model(self, machine_kind: str) -> str:

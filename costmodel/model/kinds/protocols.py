@@ -29,6 +29,8 @@ class Kind(Protocol):
     transfer_errors: TransferErrors
     ranks_records: bool = True
     """Whether a task's records are ways to do one piece of work. If not, each is a workload, judged by its own time."""
+    validation_figure: str = "pairwise"
+    """The name of the figure that learning curves hold."""
 
     def shipped_model(self, machine_kind: str) -> str:
         """The name of the shipped model for a "cpu" or a "gpu"."""
