@@ -199,6 +199,9 @@ class Benchmark:
                 [*words, folder / "tenfold", *tasks], self.scratch / "features-sampled-ours", self.sides["ours"]
             )
             yield {"command": words[0], "records": 10 * TASKS * SAMPLED} | found
+        words = ["features", "-o", out, folder / "tenfold", *tasks]
+        found = timed(words, self.scratch / "features-sampled-release", self.sides["release"])
+        yield {"command": "the release's features", "records": 10 * TASKS * SAMPLED} | found
 
     @property
     def _commands(self) -> dict[str, list]:

@@ -61,10 +61,17 @@ def test_a_version_1_model_ranks_a_version_1_data_set_as_it_does_the_log(log, ta
     assert cm.rank(model, shutil.copytree(FIRST, tmp_path / "set"), tasks=tasks) == cm.rank(model, log, tasks=tasks)
 
 
-def test_a_version_2_data_set_ranks_as_its_log_does(log, tasks):
-    rows = cm.rank("x86", DATA / "dataset-v2")
-    assert scores(rows) == pytest.approx(scores(cm.rank("x86", log, tasks=tasks)), abs=1e-4)
+def test_a_version_2_data_set_ranks_as_its_log_does(log, tasks, tmp_path, caplog):
+    stored = shutil.copytree(DATA / "dataset-v2", tmp_path / "set")
+    rows, of_log = cm.rank("x86", stored, strict=True), cm.rank("x86", log, tasks=tasks)
+    assert scores(rows) == pytest.approx(scores(of_log), abs=0.1)  # some of its columns have been corrected since
     assert {row["hardware"] for row in rows} == {"epyc-zen3"}
+    assert "have been corrected" in caplog.text
+
+    assert cm.build_dataset(output=stored, tasks=tasks)["featurised"] == 1
+    caplog.clear()
+    assert scores(cm.rank("x86", stored)) == pytest.approx(scores(of_log), abs=1e-4)
+    assert cm.build_dataset(output=stored, tasks=tasks)["featurised"] == 0 and not caplog.text
 
 
 def test_a_new_data_set_stores_only_the_columns_that_the_shipped_model_reads(log, tasks, tmp_path):

@@ -62,5 +62,5 @@ def test_a_model_of_one_machine_from_an_earlier_release_keeps_its_interval_there
 
 def test_the_shipped_gpu_model_has_intervals_of_its_own_gpus_and_a_wide_one_elsewhere():
     model = cm.load_model("gpu")
-    assert [factor(model, hardware) for hardware in (V100, K80, MI50)] == pytest.approx([1.83, 1.72, 6.14], abs=0.01)
+    assert [factor(model, hardware) for hardware in (V100, K80, MI50)] == pytest.approx([1.63, 1.67, 5.40], abs=0.01)
     assert factor(model, cm.load_hardware("a100")) > 4

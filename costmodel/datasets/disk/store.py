@@ -25,6 +25,8 @@ from costmodel.support.errors import CostModelError
 from costmodel.support.outputs import resumable
 
 VERSION = 2
+REVISION = 2
+"""Goes up when columns of the set `analytic` are corrected in place."""
 DESCRIPTION_FILE = "costmodel-dataset.json"
 """The file that marks a folder as a data set."""
 
@@ -97,6 +99,8 @@ class Entry(msgspec.Struct, frozen=True):
     """The name of the class that read the log."""
     kernel: str | None = None
     """The kernel that the user named."""
+    revision: int = 1
+    """The `REVISION` that it was featurised under."""
 
     @property
     def program_kind(self) -> Kind:
@@ -114,6 +118,11 @@ class Entry(msgspec.Struct, frozen=True):
         """Whether its features come from a shipped description whose numbers were wrong."""
         machines = {shard.hardware for shard in self.shards}
         return self.features.needs_hardware and any(each and migrations.was_corrected(each) for each in machines)
+
+    @property
+    def columns_were_corrected(self) -> bool:
+        """Whether some of its columns would have other values today. They still serve, a little less well."""
+        return self.revision < REVISION and "analytic" in self.features.sets
 
     def holds(self, features: Features) -> bool:
         """Whether it has all these columns, with the meaning that they have today."""

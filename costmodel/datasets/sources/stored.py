@@ -111,6 +111,8 @@ class StoredDataset(Source):
             if self.options.strict:
                 raise CostModelError(f"{self.path}: {fault}")
             log.warning(f"{self.path}: {fault}")
+        if any(entry.columns_were_corrected for entry in self.entries):
+            log.warning(f"{self.path}: some of its columns have been corrected since it was made. {_RUN_AGAIN}")
 
     def check_gives(self, features: Features) -> None:
         super().check_gives(features)
