@@ -153,7 +153,7 @@ def _outer_lane_loop(body: Body) -> PerLoop:
 
     # A loop that other stages are computed at is not innermost if one of them has a further rolled loop.
     rolled_loops = (body.rolled * body.exists).sum(0)
-    is_nested = jnp.float32(body.around_others.any(0))
+    is_nested = ramp((jnp.float32(body.around_others) * body.exists).sum(0))
     holds_loop = ramp((rolled_loops * is_nested).max(0)[None] - rolled_loops)
     return loop * suits * (1 - jnp.float32(body.around_others) * holds_loop[None])
 

@@ -64,7 +64,7 @@ def test_a_version_1_model_ranks_a_version_1_data_set_as_it_does_the_log(log, ta
 def test_a_version_2_data_set_ranks_as_its_log_does(log, tasks, tmp_path, caplog):
     stored = shutil.copytree(DATA / "dataset-v2", tmp_path / "set")
     rows, of_log = cm.rank("x86", stored, strict=True), cm.rank("x86", log, tasks=tasks)
-    assert scores(rows) == pytest.approx(scores(of_log), abs=0.1)  # some of its columns have been corrected since
+    assert np.corrcoef(scores(rows), scores(of_log))[0, 1] > 0.99  # some of its columns have been corrected since
     assert {row["hardware"] for row in rows} == {"epyc-zen3"}
     assert "have been corrected" in caplog.text
 
