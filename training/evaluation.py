@@ -38,7 +38,7 @@ class ScoredRecords(NamedTuple):
 
     data: Dataset
     members: np.ndarray
-    """`[record, member]`: each score of an ensemble; NaN for an invalid record."""
+    """`[record, member]`: each score of an ensemble; NaN for an invalid record, and past a model's last member."""
     times: dict[str, np.ndarray]
     """Each record's `Model.times`."""
     models: Mapping[str, NamedModel]
@@ -46,7 +46,9 @@ class ScoredRecords(NamedTuple):
 
     @property
     def scores(self) -> np.ndarray:
-        return self.members.mean(1)
+        is_given = ~np.isnan(self.members)
+        is_given[:, 0] = True  # so that an invalid record's score is NaN
+        return self.members.mean(1, where=is_given)
 
     def model_name(self, task: TaskId) -> str | None:
         """The name of the model that scored a task."""
@@ -88,15 +90,17 @@ class _WeightedTask(NamedTuple):
 def scored(models: Mapping[str, NamedModel], chunks: Iterable[Dataset]) -> ScoredRecords:
     """Score each record with the model for its kind of machine, "cpu" or "gpu", and keep none of the features."""
     usual = models["cpu"].model
+    most_members = max(named.model.design.network.members for named in models.values())
     parts = []
     members = []
     times = []
     for data in _compiling_network(usual, iter(chunks)):
-        own_members = np.zeros((len(data), usual.design.network.members), np.float32)
+        own_members = np.full((len(data), most_members), np.nan, np.float32)
         own_times = usual.times(np.zeros(len(data)))
         for model, hardware, kernel, mask in _groups(models, data):
-            own_members[mask] = metrics.member_scores(model, data if mask.all() else data.select(mask))
-            for name, ms in model.times(own_members[mask].mean(1), hardware, kernel).items():
+            scores = metrics.member_scores(model, data if mask.all() else data.select(mask))
+            own_members[mask, : scores.shape[1]] = scores
+            for name, ms in model.times(scores.mean(1), hardware, kernel).items():
                 own_times[name][mask] = ms
         parts.append(data.without_rows())
         members.append(own_members)
@@ -180,6 +184,7 @@ def _score_columns(result: ScoredRecords) -> dict[str, np.ndarray]:
         best_first = records[np.argsort(-scores[records], kind="stable")]
         ranks[best_first] = np.arange(1, len(records) + 1)
         members = result.members[records]
+        members = members[:, : max(np.isfinite(members).any(0).sum(), 1)]  # those of this task's model
         offsets = np.nan_to_num(members).sum(0) / max(np.isfinite(scores[records]).sum(), 1)
         spreads[records] = (members - offsets).std(1)  # a rank loss leaves each member any offset in each task
     columns = {"score": scores, "rank": ranks}
