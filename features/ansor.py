@@ -80,7 +80,8 @@ def extract(nests: Nests, buffers: int = 5, cache_line: int | None = None) -> Fl
     """TVM's columns. `buffers` is the number of buffer slots, and `cache_line`, in bytes, replaces the target's."""
     visible = VisibleNests(nests)
     counts = _operation_counts(nests)
-    flops = sum(counts[: len(_TYPED_OPERATIONS)], jnp.zeros_like(visible.iterations))
+    float_counts = counts[: len(_TYPED_OPERATIONS)]  # these come first
+    flops = sum(float_counts, jnp.zeros_like(visible.iterations))
     line = nests.tables.cache_line if cache_line is None else jnp.full(1, cache_line, jnp.float32)
     return jnp.concatenate(
         [

@@ -184,7 +184,8 @@ def _score_columns(result: ScoredRecords) -> dict[str, np.ndarray]:
         best_first = records[np.argsort(-scores[records], kind="stable")]
         ranks[best_first] = np.arange(1, len(records) + 1)
         members = result.members[records]
-        members = members[:, : max(np.isfinite(members).any(0).sum(), 1)]  # those of this task's model
+        ensemble_size = np.isfinite(members).any(0).sum()  # of this task's model; 0 if no record is valid
+        members = members[:, : max(ensemble_size, 1)]
         offsets = np.nan_to_num(members).sum(0) / max(np.isfinite(scores[records]).sum(), 1)
         spreads[records] = (members - offsets).std(1)  # a rank loss leaves each member any offset in each task
     columns = {"score": scores, "rank": ranks}

@@ -119,7 +119,8 @@ class Learner(NamedTuple):
         sharpness = 1.0 if self.loss == "regression" else settings.sharpness
         labels = jnp.asarray(batch.labels)
         if self.loss != "top_heavy":  # it weights a pair by the time that the wrong order would really cost
-            labels = jnp.exp(-jnp.minimum(-jnp.log(labels) / batch.gap, _LARGEST_EXPONENT))
+            log_times = -jnp.log(labels)
+            labels = jnp.exp(-jnp.minimum(log_times / batch.gap, _LARGEST_EXPONENT))
         ranking = self._list_loss(scores * sharpness / batch.gap, labels, where)
         return ranking + settings.calibration * _time_loss(scores, batch, settings)
 

@@ -168,7 +168,7 @@ def _stored_hardware(table: Mapping[str, Any] | None) -> Hardware | None:
     return None if table is None else current_hardware(msgspec.convert(table, Hardware))
 
 
-_SECOND_DEFAULT = {
+_DEFAULT_OF_RELEASE_0_2 = {
     "loss": "logistic",
     "epochs": 10.0,
     "tasks": 16,
@@ -177,7 +177,7 @@ _SECOND_DEFAULT = {
     "cost_shrinkage": 0.0,
     "tolerance": 0.02,
 }
-_FIRST_DEFAULT = _SECOND_DEFAULT | {
+_DEFAULT_OF_RELEASE_0_1 = _DEFAULT_OF_RELEASE_0_2 | {
     "epochs": 6.0,
     "min_steps": 500,
     "weight_decay": 3.0,
@@ -186,7 +186,7 @@ _FIRST_DEFAULT = _SECOND_DEFAULT | {
     "calibration": 0.1,
 }
 FORMER_RECIPES: dict[str, list[dict[str, Any]]] = {
-    "default": [_FIRST_DEFAULT, _SECOND_DEFAULT],
+    "default": [_DEFAULT_OF_RELEASE_0_1, _DEFAULT_OF_RELEASE_0_2],
     "tlp": [{"epochs": 30.0, "tasks": 32, "max_steps": 1500}],
     "triton": [{"loss": "lambdarank"}],
 }

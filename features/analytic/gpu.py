@@ -34,11 +34,11 @@ _VOLTA = 70
 _LATENCY_OF_OTHERS = 2.0
 """On NVIDIA's GPUs before Volta and on AMD's, a result takes about this many times as many cycles to arrive."""
 _BYTES_PER_CYCLE = 7.35
-"""A V100's memory bandwidth for each core. A unit of work in L2 is a sector of one core at that ratio."""
+"""The bytes that a V100's memory delivers in a cycle, for each core. On a busy V100, a sector of L2 so counts as 1."""
 _LEAST_L2_WORK = 0.25
-"""A core that has L2 to itself takes a sector in this part of a unit."""
+"""What a sector counts as if no other core is using L2."""
 _DISPATCHED_CORES = 80.0
-"""One unit starts the thread blocks of all cores. A unit of that work is a thread block for each of a V100's."""
+"""Thread blocks start one after another, however many cores there are. This many, a V100's cores, count as 1."""
 
 
 class _Occupancy(NamedTuple):
