@@ -175,8 +175,10 @@ def family_order(state: State, choices: dict[int, Choices], batch: Vectors) -> d
 
     # A stage takes up its own places, and those of all the stages that are computed inside it.
     places = np.full(host.shape, _PLACES_PER_STAGE)
+    hosts = np.flatnonzero(np.bincount(host[host != ROOT])).tolist()
     for row, number in enumerate(numbers):
-        places[row] += (places * (host == number)).sum(0)
+        if number in hosts:
+            places[row] += (places * (host == number)).sum(0)
 
     # Within one host, the stages at outer loops come first. Those at the same loop keep their order.
     rank = outside * len(numbers) + np.arange(len(numbers))[:, None]
@@ -186,11 +188,13 @@ def family_order(state: State, choices: dict[int, Choices], batch: Vectors) -> d
         stage = state.stages[number]
         earlier_siblings = (host == host[row]) & (rank < rank[row])
         start[row] += (places * earlier_siblings).sum(0)
-        inside = host == number
-        before_initial = outside <= _first_reduction(stage)
-        start += inside * np.where(before_initial, start[row], start[row] + 1)
         update = start[row] + places[row] - 1
-        initial = start[row] + (places * (inside & before_initial)).sum(0)
+        initial = start[row].copy()
+        if number in hosts:
+            inside = host == number
+            after_initial = outside > _first_reduction(stage)
+            start += inside * (start[row] + after_initial)
+            initial += (places * (inside & ~after_initial)).sum(0)
         order[stage] = batch.value(update), batch.value(initial)
     return order
 

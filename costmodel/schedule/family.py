@@ -93,12 +93,9 @@ def merged(parts: Iterable[IndexedFamily], most: int = LARGEST_FAMILY) -> list[I
 def _join_across_splits(groups: _Groups) -> None:
     """Move each group into one whose structure differs only by having an optional split, if there is any."""
     for structure in sorted(groups, key=lambda each: len(each.steps)):
-        state, _ = _state_and_choices(structure)
-        for split in optional_splits(state):
-            unsplit = groups.pop(structure._replace(steps=split.other_steps), None)
-            if unsplit:
-                positions, family = _concatenated(unsplit)
-                groups[structure].append(IndexedFamily(positions, _split_by_one(family, structure, split)))
+        for split in optional_splits(structure, groups):
+            positions, family = _concatenated(groups.pop(split.unsplit))
+            groups[structure].append(IndexedFamily(positions, _split_by_one(family, structure, split)))
 
 
 def _split_by_one(family: Family, structure: Structure, split: OptionalSplit) -> Family:

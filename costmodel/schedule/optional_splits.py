@@ -3,12 +3,13 @@
 A tiling structure that has such a split can stand in for the structure that lacks it, so one lowering serves both.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from costmodel.schedule.choices import FUSED, Choices, FamilyChoices
+from costmodel.schedule.sketch import Structure
 from costmodel.schedule.state import State
 from costmodel.schedule.steps import (
     Annotation,
@@ -27,21 +28,24 @@ class OptionalSplit(NamedTuple):
     """A split by one knob, on which no other step depends.
 
     Attributes:
-        other_steps: The structure's steps without it.
+        unsplit: The structure without it.
         knob: The number of its knob.
         stage: The number of its stage, after all the steps.
         position: The position of its inner loop among that stage's loops.
     """
 
-    other_steps: tuple[Step, ...]
+    unsplit: Structure
     knob: int
     stage: int
     position: int
 
 
-def optional_splits(state: State) -> Iterator[OptionalSplit]:
-    """The optional splits among a state's steps. The step after one may move its inner loop further in."""
-    steps = tuple(state.steps)
+def optional_splits(structure: Structure, others: Container[Structure]) -> Iterator[OptionalSplit]:
+    """The optional splits without which a structure is one of the `others`.
+
+    The step after such a split may move its inner loop further in.
+    """
+    steps = structure.steps
     for number, step in enumerate(steps):
         if not (isinstance(step, Split) and step.lengths == (None,) and step.inner_to_outer):
             continue
@@ -49,15 +53,16 @@ def optional_splits(state: State) -> Iterator[OptionalSplit]:
         if later and _only_moves_inner_loop(later[0], step):
             later = later[1:]
         stage_number = _number_if_left_alone(step.stage, later)
-        if stage_number is None:
+        earlier = steps[:number]
+        unsplit = structure._replace(steps=earlier + later)
+        if stage_number is None or unsplit not in others:
             continue
-        stage = state.stages[stage_number]
+        stage = State(structure.graph, steps).stages[stage_number]
         division = stage.relations[-1]
         # A split changes the indices of a fused loop, and drops a pragma, whatever its length.
         if division.whole.parts is None and division.whole.unroll is None:
-            earlier = steps[:number]
             knob = sum(map(knob_count, earlier))
-            yield OptionalSplit(earlier + later, knob, stage_number, stage.loops.index(division.parts[-1]))
+            yield OptionalSplit(unsplit, knob, stage_number, stage.loops.index(division.parts[-1]))
 
 
 def _only_moves_inner_loop(step: Step, split: Split) -> bool:

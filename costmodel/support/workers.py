@@ -26,6 +26,8 @@ Pending = Callable[[], Result]
 
 _WORKER_NICENESS = 5
 """Workers run ahead of their parent, so where they share its cores it is the parent that a command waits for."""
+_WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+"""The workers fill the cores already. NumPy would start a thread on every core in each, and those threads spin."""
 _PARENT_CHECK_SECONDS = 0.5
 
 
@@ -35,7 +37,9 @@ class LocalPool:
     def __init__(self, size: int) -> None:
         self.size = size
         warnings.filterwarnings("ignore", "A worker (stopped|was restarted)")  # loky takes JAX's growth for a leak
-        self._executor = loky.ProcessPoolExecutor(size, initializer=_initialize_worker, initargs=(os.getpid(),))
+        self._executor = loky.ProcessPoolExecutor(
+            size, initializer=_initialize_worker, initargs=(os.getpid(),), env=_WORKER_ENVIRONMENT
+        )
 
     def start(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Pending[Result]:
         """Start a call in some worker."""

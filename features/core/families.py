@@ -123,7 +123,7 @@ def over_families(
 
     first = next(chunks)
     launched = launch(first)  # alone, so that only one thread compiles
-    with ThreadPoolExecutor(calling_threads()) as threads:
+    with ThreadPoolExecutor(max(calling_threads() - 1, 1)) as threads:  # this thread is busy with lowering
         others = list(threads.map(lambda chunk: fetch(chunk, launch(chunk)), chunks))
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), fetch(first, launched), *others)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from costmodel.schedule.arith.scalar import LARGEST, Value, saturated
 
-_LONGEST_HASHED = 256
+_LONGEST_HASHED = 512
 """Up to this length, hashing a vector's bytes is quicker than taking a weighted sum of it."""
 
 _FLOAT64_BYTES = 8

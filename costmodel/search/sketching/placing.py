@@ -5,7 +5,7 @@ A question's options depend on few of the earlier answers. So schedules are grou
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,8 @@ class _Location(NamedTuple):
     outside: int = 0
 
 
+_AT_ROOT = _Location(ROOT)
+
 _Placement = dict[int, _Location]
 """The locations of some stages, by their numbers."""
 
@@ -97,7 +99,7 @@ class Placer:
 
     def __init__(self, sketch: Sketch, odds: Callable[[int], np.ndarray]) -> None:
         self._sketch = sketch
-        self._thresholds = cache(partial(_thresholds, odds))
+        self._odds = odds
         self._initial = {number: _Location(own.host, own.outside) for number, own in choices_of(sketch.state).items()}
         self._free = [sketch.state.stages.index(stage) for stage in cpu.free_stages(sketch)]
         self._split_sketch = sketch.copy()
@@ -197,11 +199,11 @@ class Placer:
         if number in self._long_loops:  # the structure has one loop more than a schedule that does not split
             fused_count[~was_split & (fused_count > self._long_loops[number] + 1)] += 1
 
-        kinds = np.array([loop.kind for loop in stage.loops], np.int8)[:, None].repeat(count, axis=1)
+        kinds = np.array([loop.kind.value for loop in stage.loops], np.int8)[:, None].repeat(count, axis=1)
         position = np.arange(len(kinds))[:, None]
-        kinds[vectorized & (position == vector_position)] = Annotation.VECTORIZE
+        kinds[vectorized & (position == vector_position)] = Annotation.VECTORIZE.value
         kinds[position < fused_count] = FUSED
-        kinds[:1, fused_count > 0] = Annotation.PARALLEL
+        kinds[:1, fused_count > 0] = Annotation.PARALLEL.value
 
         pragma = np.full(count, NO_PRAGMA)
         depth = np.zeros(count, int)
@@ -214,7 +216,7 @@ class Placer:
 
     def _draw_answers(self, option_counts: _PerSchedule, rng: np.random.Generator) -> _PerSchedule:
         """Draw each schedule's answer to a question with so many options. With none, the answer is `ABSENT`."""
-        thresholds = self._thresholds(int(option_counts.max())).take(option_counts, axis=1)
+        thresholds = _thresholds(self._odds, int(option_counts.max())).take(option_counts, axis=1)
         return ABSENT + (thresholds <= rng.random(len(option_counts))).sum(0)
 
     def _find_locations(self, earlier: tuple[_Location, ...]) -> list[_Location]:
@@ -233,8 +235,8 @@ class Placer:
         """A stage's options. They depend only on its own location, and on those of the stages that it hosts."""
         if placement[number].host == _INLINE:
             return _NO_OPTIONS
-        guests = tuple((guest, location) for guest, location in placement.items() if location.host == number)
-        return self._annotation_options(number, placement[number], guests)
+        guests = [(guest, location) for guest, location in placement.items() if location.host == number]
+        return self._annotation_options(number, placement[number], tuple(guests))
 
     def _find_annotation_options(
         self, number: int, location: _Location, guests: tuple[tuple[int, _Location], ...]
@@ -261,12 +263,13 @@ class Placer:
         """Move a sketch's free stages to their locations, or else to the root, and return all its stages."""
         stages = sketch.state.stages
         for number in self._free:
-            host, outside = placement.get(number, _Location(ROOT))
+            host, outside = placement.get(number, _AT_ROOT)
             stages[number].inlined = host == _INLINE
             stages[number].attach = stages[host].loops[outside - 1] if outside else None
         return stages
 
 
+@lru_cache(maxsize=64)
 def _thresholds(odds: Callable[[int], np.ndarray], most_options: int) -> Float[np.ndarray, "answer options"]:
     """The least uniform number that gives each answer, for any number of options up to the most."""
     thresholds = np.full((most_options, most_options + 1), np.inf)

@@ -91,7 +91,8 @@ class Space:
         self._by_open_steps: dict[_SketchKey, Sketch] = {}
         self._unindexed = itertools.islice(self, _RECOGNISED_SKETCHES)
 
-    def odds(self, options: int) -> Float[np.ndarray, " option"]:
+    @staticmethod
+    def odds(options: int) -> Float[np.ndarray, " option"]:
         """The chance of each answer in a random sketch. The default is favoured, the more so the fewer there are."""
         uniform_share = min(0.5 + 0.05 * options, 1.0)
         odds = np.full(options, uniform_share / options)
@@ -220,7 +221,8 @@ class GivenSpace(Space):
         super().__init__(given[0].graph, given[0].target)
         self.typical = [sketch.copy() for sketch in given]
 
-    def odds(self, options: int) -> Float[np.ndarray, " option"]:
+    @staticmethod
+    def odds(options: int) -> Float[np.ndarray, " option"]:
         return np.full(options, 1 / options)
 
     def answered(self, answer: Answerer, stop: Callable[[Sketch], bool] = lambda _: False) -> Sketch:
