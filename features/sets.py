@@ -71,8 +71,12 @@ class Features(plugins.WithParts, frozen=True, kw_only=True):
     """The sets that are a researcher's. This is filled in from their definitions."""
     columns: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
     """Some of the columns of the set that grows, which is `analytic` or `triton`, in place of all."""
+    revision: Annotated[int, msgspec.Meta(ge=1, le=analytic.REVISION)] = analytic.REVISION
+    """How `analytic` counts a GPU's work. A stored model keeps the revision that it was trained on."""
 
     def __post_init__(self) -> None:
+        if "analytic" not in self.sets:
+            msgspec.structs.force_setattr(self, "revision", analytic.REVISION)
         growing = self._growing
         if "operator" in self.sets and not self.columns:
             msgspec.structs.force_setattr(self, "columns", operator.TRITON_COLUMNS)
@@ -186,7 +190,7 @@ class Features(plugins.WithParts, frozen=True, kw_only=True):
         return Features(**msgspec.structs.asdict(self) | fields)
 
     def holds(self, other: "Features") -> bool:
-        """Whether every column of `other` is among these, with the same meaning."""
+        """Whether every column of `other` is among these, with the same meaning. Their `revision` may differ."""
         if self == other:
             return True
         if not other.versions.items() <= self.versions.items():
@@ -196,6 +200,10 @@ class Features(plugins.WithParts, frozen=True, kw_only=True):
         if any(plugins.differ(each.label, self.own_sets[name].label) for name, each in other.own_sets.items()):
             return False
         return set(other.names) <= set(self.names)
+
+    def at_revision_of(self, stored: "Features | None") -> "Features":
+        """These features at the revision of some that are stored, if those hold them and so can serve as they are."""
+        return self.changed(revision=stored.revision) if stored and stored.holds(self) else self
 
     def describes(self, kind: KindName) -> bool:
         """Whether every shipped set among these is made for this kind of program."""
@@ -317,7 +325,9 @@ SETS = {
     "analytic": Extractor(
         KindName.LOOP_NESTS,
         names=lambda options: options.columns or analytic.NAMES,
-        extract=lambda nests, machine, options: analytic.extract(nests, machine, options.columns or analytic.NAMES),
+        extract=lambda nests, machine, options: analytic.extract(
+            nests, machine, options.columns or analytic.NAMES, options.revision
+        ),
         fields=OptionalFields.WALKS,
         needs_hardware=True,
         counts_work=True,

@@ -53,7 +53,8 @@ def checkpoint_folder(output: PathLike) -> Path:
 def features_to_load(features: Features, stored: Features | None, output: PathLike | None) -> Features:
     """The columns to load for training on `features`, so that any run that was begun for `output` can go on.
 
-    An earlier release's run reads other columns of `analytic`. A data set of version 1 has `stored` no more than those.
+    An earlier release's run reads other columns of `analytic`, in revision 1. A data set of version 1 has `stored` no
+    more than those.
     """
     if output is None or "analytic" not in features.sets:
         return features
@@ -61,7 +62,7 @@ def features_to_load(features: Features, stored: Features | None, output: PathLi
     if all(version == VERSION for version in versions):
         return features
     is_as_old = stored is not None and stored.columns == migrations.VERSION_1_COLUMNS
-    return features.changed(columns=migrations.VERSION_1_COLUMNS if is_as_old else ())
+    return features.changed(columns=migrations.VERSION_1_COLUMNS if is_as_old else (), revision=1)
 
 
 def resumed(inputs: RunInputs, checkpoints: Checkpoints | None) -> tuple[RunInputs, Checkpoint | None]:
@@ -125,7 +126,7 @@ def _chosen_settings(recipe: Recipe) -> dict[str, msgspec.Raw]:
     for table in ("features", "network", "training"):
         settings = getattr(recipe, table)
         for key, value in msgspec.to_builtins(settings).items():
-            if value != defaults[table].get(key) and key != "own" and value not in settings.parts:
+            if value != defaults[table].get(key) and key not in ("own", "revision") and value not in settings.parts:
                 chosen[f"{table}.{key}"] = msgspec.Raw(msgspec.json.encode(value, order="sorted"))
     return chosen
 

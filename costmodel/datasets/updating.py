@@ -9,7 +9,7 @@ from typing import NamedTuple, TypedDict
 import msgspec
 
 from costmodel.datasets.disk.shards import DamagedError, Shard
-from costmodel.datasets.disk.store import REVISION, DatasetFolder, Entry, Stamp
+from costmodel.datasets.disk.store import DatasetFolder, Entry, Stamp
 from costmodel.datasets.problems import reported
 from costmodel.datasets.sources.combined import Sources
 from costmodel.datasets.sources.options import ReadOptions
@@ -217,7 +217,6 @@ class Update:
             scope=source.scope,
             format=type(source).__name__,
             kernel=kernel if kernel is None or isinstance(kernel, str) else kernel.name,
-            revision=REVISION,
         )
         self.store.put(due.number, entry)
         self.entries[due.number] = entry

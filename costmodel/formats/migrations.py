@@ -65,9 +65,9 @@ _CORES_BEFORE_CORRECTION = 8
 
 
 def current_features(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The `features` table of a model or a data set, with its `analytic` or `triton` columns named."""
+    """The `features` table of a model or a data set, with its columns named and its revision given."""
     is_triton = "triton" in table.get("sets", ())
-    return {"columns": FIRST_TRITON_COLUMNS if is_triton else VERSION_1_COLUMNS, **table}
+    return {"columns": FIRST_TRITON_COLUMNS if is_triton else VERSION_1_COLUMNS, "revision": 1, **table}
 
 
 def were_made_from_graphs(sets: Sequence[str], columns: Sequence[str]) -> bool:

@@ -81,6 +81,13 @@ class Footprint(NamedTuple):
     pitch: Array  # the bytes from the start of one run to that of the next
 
 
+class Unrolling(NamedTuple):
+    """What a compiler unrolls without being asked."""
+
+    statements: int  # the most that the unrolled loops may make
+    scalarised_loops: bool = True  # whether that includes a vector loop which TVM had to make serial
+
+
 class Body:
     """Each store as a compiler leaves it: vector lanes and unrolled loops form a body, which rolled loops repeat.
 
@@ -98,8 +105,7 @@ class Body:
         scope: for "global", "shared" and "local", which buffers `[S, B, N]` lie there.
     """
 
-    def __init__(self, nests: Nests, cache_line: ArrayLike, compiler_unrolls: float) -> None:
-        """`compiler_unrolls` is the number of statements up to which the compiler unrolls without being asked."""
+    def __init__(self, nests: Nests, cache_line: ArrayLike, unrolling: Unrolling) -> None:
         tables = nests.tables
         self.nests = nests
         self.cache_line = cache_line
@@ -124,22 +130,27 @@ class Body:
         self.iterations = from_log(self.log_iterations)
 
         self.vector = jnp.float32(nests.is_kind(Annotation.VECTORIZE)) * (1 - tables.scalarised)[None]
-        self.unrolled = self._unrolled(compiler_unrolls)
+        self.unrolled = self._unrolled(unrolling)
         self.in_body = self.unrolled + self.vector
         self.rolled = (1 - self.in_body) * jnp.float32(self.serial)
         self.log_unrolled = self.log_product(self.unrolled)
         self.log_lanes = self.log_product(self.vector)
         self.bodies = from_log(self.log_iterations - self.log_unrolled - self.log_lanes)
 
-    def _unrolled(self, compiler_unrolls: float) -> PerLoop:
+    def _unrolled(self, unrolling: Unrolling) -> PerLoop:
         """A loop is unrolled if it is marked so, is a virtual thread, or makes no more statements than the limit."""
         nests = self.nests
         serial = jnp.float32(self.serial)
         log_statements = self.log_extent * (1 - self.vector) * serial
-        log_limit = jnp.log2(jnp.maximum(nests.tables.auto_unroll, compiler_unrolls))
+        log_limit = jnp.log2(jnp.maximum(nests.tables.auto_unroll, unrolling.statements))
         log_room = log_limit[None] - log_statements - inner_sum(log_statements)
-        fits = ramp(_JUST_OVER_ONE + _UNROLL_STEEPNESS * log_room) * (1 - self.vector)
+        exempt = self.vector if unrolling.scalarised_loops else jnp.float32(nests.is_kind(Annotation.VECTORIZE))
+        fits = ramp(_JUST_OVER_ONE + _UNROLL_STEEPNESS * log_room) * (1 - exempt)
         return jnp.where(nests.is_kind(Annotation.UNROLL) | self.virtual, 1.0, fits * serial)
+
+    def in_scope(self, scope: str) -> PerBuffer:
+        """1 for each buffer that lies in this scope."""
+        return jnp.float32(self.scope[scope])
 
     def log_product(self, loops: Array) -> PerStore:
         """The logarithm of the product of some loops' extents. `loops` is a weight or a flag for each."""

@@ -29,10 +29,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from costmodel.features.analytic import c_backend, cpu, gpu, nest_shape
-from costmodel.features.analytic.body import Body
+from costmodel.features.analytic import c_backend, cpu, gpu, gpu_revision_1, nest_shape
+from costmodel.features.analytic.body import Body, Unrolling
 from costmodel.features.core.nests import C_BACKEND, LARGEST_COLUMN, Machine, Nests, float64_rate, gradient_stored, slog
 from costmodel.lowering.tabulation.walks import WARP
+
+REVISION = 2
+"""Goes up when columns are corrected so far that a model which was fitted to the earlier ones would notice."""
 
 WORK_TRIPS = 256.0
 """Columns of work count it for this many trips. A store's trips are the iterations that one core would run, were they
@@ -133,15 +136,19 @@ class _Processor(NamedTuple):
 
     kind: str
     describe: Describe
-    compiler_unrolls: int
+    unrolling: Unrolling
     threads_per_instruction: int
     overlapping_work: tuple[str, ...]
     typical: dict[str, float]
     """The resources on which the `typical.` columns describe a program, whatever the given machine has."""
 
 
-_CPU = _Processor("cpu", cpu.describe, cpu.COMPILER_UNROLLS, 1, (), _TYPICAL_CPU)
-_GPU = _Processor("gpu", gpu.describe, gpu.COMPILER_UNROLLS, WARP, _OVERLAPPING_WORK, _TYPICAL_GPU)
+_CPU = _Processor("cpu", cpu.describe, cpu.UNROLLING, 1, (), _TYPICAL_CPU)
+_GPU = _Processor("gpu", gpu.describe, gpu.UNROLLING, WARP, _OVERLAPPING_WORK, _TYPICAL_GPU)
+_GPU_BY_REVISION = {
+    1: _GPU._replace(describe=gpu_revision_1.describe, unrolling=gpu_revision_1.UNROLLING),
+    REVISION: _GPU,
+}
 
 
 class _Analysed(NamedTuple):
@@ -152,14 +159,16 @@ class _Analysed(NamedTuple):
     trips: Array
 
 
-def extract(nests: Nests, machine: Machine, names: Sequence[str] = NAMES) -> Float[Array, "column S N"]:
+def extract(
+    nests: Nests, machine: Machine, names: Sequence[str] = NAMES, revision: int = REVISION
+) -> Float[Array, "column S N"]:
     """The named columns. Those that belong to the other kind of machine are 0."""
-    processor = _GPU if "threads_per_core" in machine else _CPU
-    body = Body(nests, machine["cache_line_bytes"], processor.compiler_unrolls)
+    processor = _GPU_BY_REVISION[revision] if "threads_per_core" in machine else _CPU
+    body = Body(nests, machine["cache_line_bytes"], processor.unrolling)
     most_iterations = jnp.where(nests.mask, body.iterations, 0.0).max(0)
     columns: Columns = {
         **nest_shape.describe(body),
-        "gpu": processor is _GPU,
+        "gpu": processor.kind == "gpu",
         "share": WORK_TRIPS * body.iterations / most_iterations[None],
     }
     # Each analysis is slow to trace, so we leave out those that no named column needs.

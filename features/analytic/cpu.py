@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from costmodel.features.analytic.body import Body, StoreAnalysis, chunks, from_log, inner_sum, loop_sum, ramp
+from costmodel.features.analytic.body import Body, StoreAnalysis, Unrolling, chunks, from_log, inner_sum, loop_sum, ramp
 from costmodel.features.core.nests import Machine, PerBuffer, PerLoop, PerStore, cycles_per_byte, product
 from costmodel.schedule.steps import Annotation
 
-COMPILER_UNROLLS = 32
-"""The number of statements up to which the compiler unrolls a loop without being asked."""
+UNROLLING = Unrolling(statements=32)
 
 _ACCUMULATORS_TO_HIDE_LATENCY = 8.0
 """This many independent accumulators keep the arithmetic units busy."""

@@ -11,14 +11,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from costmodel.features.analytic.body import Body, StoreAnalysis, chunks, from_log, ramp
+from costmodel.features.analytic.body import Body, StoreAnalysis, Unrolling, chunks, from_log, ramp
 from costmodel.features.analytic.warps import WarpRequest, shared_loads_per_element, warp_request
 from costmodel.features.core.nests import Machine, PerBuffer, PerStore, cycles_per_byte, float64_rate
 from costmodel.lowering.tabulation.walks import WARP
 from costmodel.schedule.steps import THREAD_BLOCKS
 
-COMPILER_UNROLLS = 256
-"""The number of statements up to which the compiler unrolls a loop without being asked."""
+UNROLLING = Unrolling(statements=256)
 
 _SCHEDULERS = 4
 """A core has this many, each with a register file of its own."""
@@ -41,7 +40,7 @@ _DISPATCHED_CORES = 80.0
 """Thread blocks start one after another, however many cores there are. This many, a V100's cores, count as 1."""
 
 
-class _Occupancy(NamedTuple):
+class Occupancy(NamedTuple):
     """How the thread blocks of a store's kernel fill the GPU."""
 
     threads: PerStore  # of a thread block
@@ -63,7 +62,7 @@ class _Occupancy(NamedTuple):
         return self.concurrent * self.warps
 
 
-class _Instructions(NamedTuple):
+class Instructions(NamedTuple):
     """What the warps of the busiest core execute."""
 
     useful: PerStore  # of the iterations that fill a shared buffer, the part that its guard lets through
@@ -85,9 +84,16 @@ class _MemoryTraffic(NamedTuple):
 
 def describe(body: Body, machine: Machine) -> StoreAnalysis:
     """The quantities that describe each store, and the busiest core's work of each kind."""
-    occupancy = _occupancy(body, machine)
-    instructions = _instructions(body, machine, occupancy)
+    occupancy = occupancy_of(body, machine)
+    instructions = instructions_of(body, machine, occupancy)
     request = warp_request(body, machine, occupancy.threads)
+    return analysis_of(body, machine, occupancy, instructions, request)
+
+
+def analysis_of(
+    body: Body, machine: Machine, occupancy: Occupancy, instructions: Instructions, request: WarpRequest
+) -> StoreAnalysis:
+    """The quantities and the work that follow from a kernel's occupancy, its instructions and their requests."""
     traffic = _memory_traffic(body, machine, occupancy, instructions, request)
     work = {
         **_arithmetic_work(body, machine, occupancy, instructions),
@@ -138,22 +144,19 @@ def _passes(machine: Machine) -> Array:
     return _warp_size(machine) / WARP
 
 
-def _cycles_per_instruction(machine: Machine) -> Array:
+def cycles_per_instruction(machine: Machine) -> Array:
     """The cycles that a warp's multiply-add takes at the peak rate."""
     return 2 * _warp_size(machine) / machine["flops_per_cycle"]
 
 
-def _in_scope(body: Body, scope: str) -> PerBuffer:
-    return jnp.float32(body.scope[scope])
-
-
-def _arithmetic(body: Body) -> PerStore:
+def arithmetic_of(body: Body) -> PerStore:
     """The arithmetic instructions in one execution. A reduction has at least one."""
     flops = body.nests.count("float_add", "float_mul", "float_cmp", "float_minmax", "select")
     return jnp.maximum(flops - body.multiply_adds, body.accumulates)
 
 
-def _occupancy(body: Body, machine: Machine) -> _Occupancy:
+def occupancy_of(body: Body, machine: Machine) -> Occupancy:
+    """How each store's kernel fills the GPU."""
     usage = body.nests.usage
     threads = jnp.maximum(usage.threads, 1.0)
     warps = chunks(threads, _warp_size(machine))
@@ -163,7 +166,7 @@ def _occupancy(body: Body, machine: Machine) -> _Occupancy:
     local_words = jnp.maximum(usage.local_bytes / 4, 1.0)
     wanted = _BASE_REGISTERS + local_words + 2 * jnp.sqrt(local_words)
     allowed = jnp.minimum(machine["vector_registers"], machine["registers_per_core"] / (warps * _warp_size(machine)))
-    return _Occupancy(
+    return Occupancy(
         threads=threads,
         warps=warps,
         thread_blocks=thread_blocks,
@@ -175,7 +178,8 @@ def _occupancy(body: Body, machine: Machine) -> _Occupancy:
     )
 
 
-def _instructions(body: Body, machine: Machine, occupancy: _Occupancy) -> _Instructions:
+def instructions_of(body: Body, machine: Machine, occupancy: Occupancy) -> Instructions:
+    """What the busiest core executes for each store."""
     nests = body.nests
     outer = body.outer_iterations
     fills_shared = body.scope["shared"][:, 0]
@@ -190,24 +194,24 @@ def _instructions(body: Body, machine: Machine, occupancy: _Occupancy) -> _Instr
     accesses = jnp.where(body.written[None], 1.0, body.loads)
     requests = body.distinct * requests_per_element * (body.bodies * share)[:, None] * accesses
     contiguous_loops = body.unrolled[:, :, None] * ramp(2 - body.strides)
-    return _Instructions(
+    return Instructions(
         useful=useful,
         share=share,
         executions=body.iterations * share,
         requests=requests,
         run=1 + (contiguous_loops * (from_log(body.log_reach) - 1)).max(0),
-        shared_loads=requests * body.read * _in_scope(body, "shared") * shared_loads_per_element(body),
+        shared_loads=requests * body.read * body.in_scope("shared") * shared_loads_per_element(body),
         fetches=body.product(nests.outer & body.serial) * jnp.float32(fills_shared),
         fetch_rounds=body.iterations / (outer * occupancy.threads) * from_log(-body.log_lanes),
     )
 
 
 def _memory_traffic(
-    body: Body, machine: Machine, occupancy: _Occupancy, instructions: _Instructions, request: WarpRequest
+    body: Body, machine: Machine, occupancy: Occupancy, instructions: Instructions, request: WarpRequest
 ) -> _MemoryTraffic:
     """Each byte comes from memory once, and some come again if the buffers do not fit in L2."""
     nests = body.nests
-    is_global = _in_scope(body, "global")
+    is_global = body.in_scope("global")
     sectors = (instructions.requests * is_global * request.sectors).sum(1)
     if_all_were_busy = sectors * machine["cache_line_bytes"] * machine["cores"]
     asked = if_all_were_busy * occupancy.thread_blocks / (occupancy.queued * machine["cores"])
@@ -219,10 +223,10 @@ def _memory_traffic(
 
 
 def _arithmetic_work(
-    body: Body, machine: Machine, occupancy: _Occupancy, instructions: _Instructions
+    body: Body, machine: Machine, occupancy: Occupancy, instructions: Instructions
 ) -> dict[str, Array]:
     nests = body.nests
-    arithmetic = instructions.executions * _arithmetic(body)
+    arithmetic = instructions.executions * arithmetic_of(body)
 
     # Arithmetic on 64-bit integers takes two instructions. That on float64 has units of its own, which can be few.
     words = nests.element.max(1).clip(min=4) / 4
@@ -234,17 +238,17 @@ def _arithmetic_work(
     results = (arithmetic / 2 + instructions.shared_loads.sum(1)) * _passes(machine) * latency
     independent = occupancy.active_warps * jnp.sqrt(body.distinct[:, 0] + 1e-3)
     return {
-        "arithmetic": arithmetic * _cycles_per_instruction(machine) * slowdown,
+        "arithmetic": arithmetic * cycles_per_instruction(machine) * slowdown,
         "math_call": instructions.executions * nests.count("float_call", "float_div") * call_slowdown,
         "dependency": results / independent,
     }
 
 
 def _on_chip_work(
-    body: Body, machine: Machine, occupancy: _Occupancy, instructions: _Instructions, request: WarpRequest
+    body: Body, machine: Machine, occupancy: Occupancy, instructions: Instructions, request: WarpRequest
 ) -> dict[str, Array]:
     """The accesses to shared memory, and to local buffers that cannot stay in registers."""
-    requests = instructions.requests * _in_scope(body, "shared")
+    requests = instructions.requests * body.in_scope("shared")
     stores = requests[:, 0]
     loads = instructions.shared_loads
 
@@ -253,7 +257,7 @@ def _on_chip_work(
     conflicts = (transactions - loads).sum(1) + stores * (request.conflicts[:, 0] - 1)
 
     # Registers cannot be indexed, so a large local buffer that a rolled loop moves through lies in memory.
-    indexed_buffers = ramp(body.log_reached(body.rolled) * _in_scope(body, "local")).sum(1)
+    indexed_buffers = ramp(body.log_reached(body.rolled) * body.in_scope("local")).sum(1)
     is_large = ramp(jnp.log2(occupancy.local_words) - 3)
     return {
         "shared_load": loads.sum(1) * _passes(machine),
@@ -267,12 +271,12 @@ def _on_chip_work(
 def _global_memory_work(
     body: Body,
     machine: Machine,
-    occupancy: _Occupancy,
-    instructions: _Instructions,
+    occupancy: Occupancy,
+    instructions: Instructions,
     request: WarpRequest,
     traffic: _MemoryTraffic,
 ) -> dict[str, Array]:
-    requests = instructions.requests * _in_scope(body, "global")
+    requests = instructions.requests * body.in_scope("global")
 
     # All cores share L2, whose slices come with the channels to memory, so its bandwidth follows the memory's.
     busy_cores = occupancy.thread_blocks / occupancy.queued
@@ -289,16 +293,14 @@ def _global_memory_work(
     }
 
 
-def _overhead_work(
-    body: Body, machine: Machine, occupancy: _Occupancy, instructions: _Instructions
-) -> dict[str, Array]:
+def _overhead_work(body: Body, machine: Machine, occupancy: Occupancy, instructions: Instructions) -> dict[str, Array]:
     nests = body.nests
     at_root = jnp.float32(nests.at_root)
     has_global_buffer = jnp.float32((body.scope["global"] & body.real).any(1))
     divisions = instructions.executions * nests.count("int_div") * has_global_buffer
     return {
         "branch": instructions.executions * from_log(-body.log_lanes) * body.branches * _passes(machine),
-        "index": divisions * 2 * _cycles_per_instruction(machine),
+        "index": divisions * 2 * cycles_per_instruction(machine),
         "loop": body.rolled_trips(instructions.share) * _passes(machine),
         "barrier": instructions.fetches * occupancy.queued * occupancy.warps / occupancy.concurrent,
         "block": occupancy.thread_blocks / _DISPATCHED_CORES * at_root,
@@ -306,7 +308,7 @@ def _overhead_work(
     }
 
 
-def _occupancy_quantities(body: Body, machine: Machine, occupancy: _Occupancy) -> dict[str, Array]:
+def _occupancy_quantities(body: Body, machine: Machine, occupancy: Occupancy) -> dict[str, Array]:
     """The use of the cores and the registers. Shares are scaled by 8 or 16, so that a logarithm resolves them."""
     warp_size = _warp_size(machine)
     wave = machine["cores"] * occupancy.resident
@@ -325,15 +327,15 @@ def _occupancy_quantities(body: Body, machine: Machine, occupancy: _Occupancy) -
         "occupancy": 16 * occupancy.active_warps * warp_size / machine["threads_per_core"],
         "waves": waves,
         "tail_use": 8 * jnp.minimum(waves / chunks(occupancy.thread_blocks, wave), 1.0),
-        "code": from_log(body.log_unrolled) * (_arithmetic(body) + 1),
+        "code": from_log(body.log_unrolled) * (arithmetic_of(body) + 1),
         "auto_unroll": body.nests.tables.auto_unroll,
     }
 
 
 def _access_quantities(
-    body: Body, instructions: _Instructions, request: WarpRequest, traffic: _MemoryTraffic
+    body: Body, instructions: Instructions, request: WarpRequest, traffic: _MemoryTraffic
 ) -> dict[str, Array]:
-    is_shared = _in_scope(body, "shared")
+    is_shared = body.in_scope("shared")
     return {
         "lanes": from_log(body.log_lanes),
         "vectorised": ramp(body.log_lanes),

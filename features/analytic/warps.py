@@ -30,12 +30,10 @@ class WarpRequest(NamedTuple):
 
 
 def warp_request(body: Body, machine: Machine, threads: PerStore) -> WarpRequest:
-    """Simulate a warp where every dimension's index is a plain digit of the thread's number, and estimate elsewhere."""
+    """Simulate a warp thread by thread where that is possible, and estimate elsewhere."""
     log_vector = body.log_reached(body.vector)
     stride = _thread_stride(body)
-    has_digits = (body.nests.tables.lane_step != 0).any(0)
-    fills_shared = body.scope["shared"][:, :1]
-    simulated = has_digits & ~fills_shared & (log_vector == 0)
+    simulated = is_simulated(body)
 
     addresses = _addresses(body, threads, 2 * WARP if WIDE_WARP in machine else WARP)
     estimated_sectors, lines = _sectors_and_lines(body, machine, threads, log_vector)
@@ -45,6 +43,25 @@ def warp_request(body: Body, machine: Machine, threads: PerStore) -> WarpRequest
         lines=lines,
         conflicts=jnp.where(simulated, _counted_conflicts(body, addresses), _estimated_conflicts(body, stride)),
     )
+
+
+def is_simulated(body: Body) -> Bool[Array, "S B N"]:
+    """Which accesses are scalar, with each dimension's index a plain digit of the thread's number."""
+    has_digits = (body.nests.tables.lane_step != 0).any(0)
+    fills_shared = body.scope["shared"][:, :1]
+    return has_digits & ~fills_shared & (body.log_reached(body.vector) == 0)
+
+
+def warp_halves(body: Body, machine: Machine, threads: PerStore, sectors: PerBuffer) -> ArrayLike:
+    """The factor from the `sectors` of 32 threads to those of a warp. A warp of 64 has 2, unless all fit in one."""
+    if WIDE_WARP not in machine:
+        return 1.0
+    nests = body.nests
+    lanes = nests.tables.lanes
+    elements = lanes * from_log(body.log_reached(body.vector))
+    has_second_half = ramp(threads / WARP - 1)[:, None] * ramp(lanes - WARP + 1)
+    overflows_sector = ramp(2 * elements * nests.element / machine["cache_line_bytes"] - 1)
+    return 1 + has_second_half * jnp.maximum(overflows_sector, ramp(sectors - 1))
 
 
 def shared_loads_per_element(body: Body) -> PerBuffer:
@@ -83,8 +100,7 @@ def _sectors_and_lines(
     A run that does not start on a boundary reaches into one more of each.
     """
     nests = body.nests
-    lanes = nests.tables.lanes
-    elements = lanes * from_log(log_vector)
+    elements = nests.tables.lanes * from_log(log_vector)
     footprint = body.footprint_of(jnp.unstack(nests.tables.warp), jnp.log2(elements))
     alignment = jnp.minimum(_alignment(footprint.run), _alignment(_row_length(body)))
 
@@ -98,15 +114,8 @@ def _sectors_and_lines(
         return jnp.minimum(runs * units_of_run, elements)
 
     sectors = spanned(machine["cache_line_bytes"])
-    lines = spanned(_L1_LINE_BYTES)
-    if WIDE_WARP not in machine:
-        return sectors, lines
-
-    # The tables describe the first 32 threads. The other 32 double the sectors, unless all fit in one.
-    has_second_half = ramp(threads / WARP - 1)[:, None] * ramp(lanes - WARP + 1)
-    overflows_sector = ramp(2 * elements * nests.element / machine["cache_line_bytes"] - 1)
-    halves = 1 + has_second_half * jnp.maximum(overflows_sector, ramp(sectors - 1))
-    return sectors * halves, lines * halves
+    halves = warp_halves(body, machine, threads, sectors)
+    return sectors * halves, spanned(_L1_LINE_BYTES) * halves
 
 
 def _row_length(body: Body) -> PerBuffer:

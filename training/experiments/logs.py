@@ -56,6 +56,7 @@ class LogSet(NamedTuple):
         register_kernels(self.source_kernels)
         if not self.stored:
             return Sources.find(folder, same_machine=self.same_machine).dataset(features)
+        features = features.at_revision_of(self.stored[0])
         needs_logs = not all(stored.holds(features) for stored in self.stored)
         reading = self.reading.copy() if needs_logs else Reading(hardware=self.reading.get("hardware"))
         reading["same_machine"] = self.same_machine

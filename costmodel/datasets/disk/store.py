@@ -15,6 +15,8 @@ import msgspec
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.disk.shards import Shard, damaged
 from costmodel.datasets.kernels.registry import need_another_form
+from costmodel.datasets.revisions import need_another_revision
+from costmodel.features.analytic.columns import REVISION
 from costmodel.features.sets import Features
 from costmodel.formats import migrations
 from costmodel.hardware.description import Hardware
@@ -25,8 +27,6 @@ from costmodel.support.errors import CostModelError
 from costmodel.support.outputs import resumable
 
 VERSION = 2
-REVISION = 2
-"""Goes up when columns of the set `analytic` are corrected in place."""
 DESCRIPTION_FILE = "costmodel-dataset.json"
 """The file that marks a folder as a data set."""
 
@@ -99,8 +99,6 @@ class Entry(msgspec.Struct, frozen=True):
     """The name of the class that read the log."""
     kernel: str | None = None
     """The kernel that the user named."""
-    revision: int = 1
-    """The `REVISION` that it was featurised under."""
 
     @property
     def program_kind(self) -> Kind:
@@ -122,7 +120,12 @@ class Entry(msgspec.Struct, frozen=True):
     @property
     def columns_were_corrected(self) -> bool:
         """Whether some of its columns would have other values today. They still serve, a little less well."""
-        return self.revision < REVISION and "analytic" in self.features.sets
+        return self.features.revision < REVISION
+
+    def is_of_another_revision(self, features: Features) -> bool:
+        """Whether it has a GPU's records, in another revision of the columns than these."""
+        targets = (target for shard in self.shards for _, target in shard.tasks)
+        return need_another_revision(targets, self.features, features)
 
     def holds(self, features: Features) -> bool:
         """Whether it has all these columns, with the meaning that they have today."""

@@ -131,8 +131,8 @@ class Sources:
         """
         stored = self.stored_features
         if stored is None or stored.holds(features):
-            return features
-        fewer = features.changed(columns=stored.columns)
+            return features.at_revision_of(stored)
+        fewer = features.changed(columns=stored.columns, revision=stored.revision)
         if not stored.holds(fewer):
             return features
         if fewer.holds(features.modelled()) or self.fixed_features:

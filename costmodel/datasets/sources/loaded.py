@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from costmodel.datasets.chunks import Featurized
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.disk.store import Scope
 from costmodel.datasets.kernels.registry import need_another_form
+from costmodel.datasets.revisions import OTHER_REVISION, need_another_revision
 from costmodel.datasets.rows import ChainedRows
 from costmodel.datasets.sources.opening import open_source
 from costmodel.datasets.sources.options import ReadOptions
 from costmodel.datasets.sources.source import Outcome, Skip, Source
 from costmodel.datasets.tasks import TaskId
 from costmodel.features.sets import Features
+from costmodel.formats.catalog import Definitions
 from costmodel.hardware.description import Hardware
 from costmodel.model.kinds import Kind
 from costmodel.support.errors import CostModelError, log
@@ -95,15 +98,26 @@ class LoadedDataset(Source):
 
 
 def in_form_for(data: Dataset, features: Features) -> Dataset:
-    """The data set as it is, unless these features need another form of its kernels. Its tables are then read again."""
-    kernels = (data.kind.kernel_of(task.key) for task in data.present)
-    if not (data.features.holds(features) and need_another_form(kernels, data.features, features)):
+    """The data set as it is, or read again if these features need another form of its kernels or another revision."""
+    if not data.features.holds(features):
         return data
+    kernels = (data.kind.kernel_of(task.key) for task in data.present)
+    if need_another_form(kernels, data.features, features):
+        return _all_read_again(data, features)
+    if need_another_revision((task.target for task in data.present), data.features, features):
+        with suppress(CostModelError):
+            return _all_read_again(data, features)
+        log.warning(f"{data!r}: {OTHER_REVISION} Load the logs with `features=model.features`.")
+    return data
+
+
+def _all_read_again(data: Dataset, features: Features) -> Dataset:
+    definitions = Definitions(data.task_files)
     records = data.records.copy()
     tables: list[Dataset] = []
     for number in np.unique(records["file"]).tolist():
         in_file = records["file"] == number
-        table = _read_again(data.select(in_file), data.files[number], features)
+        table = _read_again(data.select(in_file), data.files[number], features, definitions)
         records["start"][in_file] = table.records["start"] + sum(len(earlier.rows) for earlier in tables)
         records["stores"][in_file] = table.records["stores"]
         tables.append(table)
@@ -112,15 +126,19 @@ def in_form_for(data: Dataset, features: Features) -> Dataset:
     return replace(data, features=features, rows=rows, records=records, reasons=reasons)
 
 
-def _read_again(data: Dataset, path: str, features: Features) -> Dataset:
-    """The same records of one table, in the same order, with other features."""
+def _read_again(data: Dataset, path: str, features: Features, definitions: Definitions) -> Dataset:
+    """The same records of one table or log, in the same order, with other features."""
     if os.path.isfile(path):
         task = data.present[0]
-        options = ReadOptions(hardware=task.hardware or data.hardware, kernel=data.kind.kernel_of(task.key))
+        options = ReadOptions(
+            definitions, hardware=task.hardware or data.hardware, kernel=data.kind.kernel_of(task.key)
+        )
         table = Dataset.join([chunk.data for chunk in open_source(path, options).batches(features)])
         positions = np.searchsorted(table.records["line"], data.records["line"])
         table = table.select(np.minimum(positions, len(table) - 1))
-        if np.array_equal(table.times, data.times, equal_nan=True):
+        has_the_same_times = np.array_equal(table.times, data.times, equal_nan=True)
+        lacks_a_definition = data.usable.any() and not table.usable.any()
+        if has_the_same_times and not lacks_a_definition:
             return table
     raise CostModelError(
         f"{path}: this model learned from the kernel's graph and not from its source, so the table must be read again, "

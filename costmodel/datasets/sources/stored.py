@@ -10,6 +10,7 @@ from pathlib import Path
 from costmodel.datasets.chunks import Featurized
 from costmodel.datasets.dataset import Dataset
 from costmodel.datasets.disk.store import DESCRIPTION_FILE, DatasetFolder, Entry, Stamp
+from costmodel.datasets.revisions import OTHER_REVISION
 from costmodel.datasets.sources.loaded import is_described_by, on_machine, outcomes_of, what_is_lacking
 from costmodel.datasets.sources.opening import is_registered, open_source, register_source
 from costmodel.datasets.sources.options import ReadOptions
@@ -95,6 +96,9 @@ class StoredDataset(Source):
                 f"{self.path}: the features of {lacking} logs are made afresh, since it lacks those that are needed. "
                 f"To keep them, run `costmodel dataset` on it with --set {self._sets_with(features)}."
             )
+        served = (entry for number, entry in enumerate(self.entries) if number not in logs)
+        if any(entry.is_of_another_revision(features) for entry in served):
+            log.warning(f"{self.path}: {OTHER_REVISION} Keep the logs at hand, and give their --tasks.")
         fresh = batches_in_order(list(logs.values()), features)
         for number, entry in enumerate(self.entries):
             if number in logs:
@@ -148,7 +152,8 @@ class StoredDataset(Source):
                 logs[number] = self._changed_logs[number]
                 continue
             has_columns = entry.holds(features)
-            if has_columns and not (features.needs_hardware and entry.machine_was_corrected):
+            has_wrong_machine = features.needs_hardware and entry.machine_was_corrected
+            if has_columns and not (has_wrong_machine or entry.is_of_another_revision(features)):
                 continue
             try:
                 logs[number] = self._log_of(entry)
