@@ -27,10 +27,15 @@ class Loss(Protocol):
     def __call__(self, scores: Lists, labels: Lists, *, where: Mask) -> Array: ...
 
 
-def _gap_weights(scores: Array, log_labels: Array, **unused: Array | None) -> Array:
+def _gap_weights(log_labels: Lists) -> Float[Array, "task record record"]:
     """Each pair's weight, which grows with the gap between its log times."""
     gaps = jnp.abs(log_labels[..., :, None] - log_labels[..., None, :])
-    return jnp.minimum(gaps / _FULL_WEIGHT_GAP, 1.0).reshape(*log_labels.shape[:-1], -1)
+    return jnp.minimum(gaps / _FULL_WEIGHT_GAP, 1.0)
+
+
+def _gap_lambdaweight(scores: Array, log_labels: Array, **unused: Array | None) -> Array:
+    """The same weights, in the form that Rax takes."""
+    return _gap_weights(log_labels).reshape(*log_labels.shape[:-1], -1)
 
 
 def _gain(labels: Array) -> Array:
@@ -40,7 +45,7 @@ def _gain(labels: Array) -> Array:
 
 def logistic(scores: Lists, labels: Lists, *, where: Mask) -> Array:
     """The mean of `w * log(1 + exp(slower's score - faster's))` over pairs, with `w = min(1, log time ratio / 0.2)`."""
-    return rax.pairwise_logistic_loss(scores, jnp.log(labels), where=where, lambdaweight_fn=_gap_weights)
+    return rax.pairwise_logistic_loss(scores, jnp.log(labels), where=where, lambdaweight_fn=_gap_lambdaweight)
 
 
 def top_heavy(scores: Lists, labels: Lists, *, where: Mask) -> Array:
@@ -48,10 +53,9 @@ def top_heavy(scores: Lists, labels: Lists, *, where: Mask) -> Array:
 
     A tuner runs only the few best schedules, so it matters most that those are in order.
     """
-    log_labels = jnp.log(labels)
-    gaps = log_labels[:, :, None] - log_labels[:, None, :]
     is_pair = where[:, :, None] & where[:, None, :]
-    weights = jnp.where(is_pair, jnp.clip(gaps / _FULL_WEIGHT_GAP, 0.0, 1.0), 0.0)
+    first_is_faster = labels[:, :, None] > labels[:, None, :]
+    weights = jnp.where(is_pair & first_is_faster, _gap_weights(jnp.log(labels)), 0.0)
     weights *= _WEIGHT_OF_SLOW_PAIRS + labels[:, :, None]
     terms = jax.nn.softplus(scores[:, None, :] - scores[:, :, None])
     return jnp.sum(weights * terms, where=is_pair) / jnp.maximum(weights.sum(), _LEAST_WEIGHT)
@@ -59,7 +63,7 @@ def top_heavy(scores: Lists, labels: Lists, *, where: Mask) -> Array:
 
 def hinge(scores: Lists, labels: Lists, *, where: Mask) -> Array:
     """The mean of `w * max(0, 1 + slower's score - faster's)` over pairs, with `w` as in `logistic`."""
-    return rax.pairwise_hinge_loss(scores, jnp.log(labels), where=where, lambdaweight_fn=_gap_weights)
+    return rax.pairwise_hinge_loss(scores, jnp.log(labels), where=where, lambdaweight_fn=_gap_lambdaweight)
 
 
 def lambdarank(scores: Lists, labels: Lists, *, where: Mask) -> Array:
@@ -96,3 +100,8 @@ def regression(scores: Lists, labels: Lists, *, where: Mask) -> Array:
 LOSSES: dict[str, Loss] = {
     loss.__name__: loss for loss in (logistic, top_heavy, hinge, lambdarank, ndcg2, listwise, regression)
 }
+
+UNSCALED_SCORES = frozenset({regression.__name__})
+"""The losses that compare scores with log times, so that a recipe's `sharpness` must not multiply them."""
+UNSCALED_LABELS = frozenset({top_heavy.__name__})
+"""The losses that weight a pair by what the wrong order would really cost, whatever the task's typical gap."""

@@ -19,7 +19,7 @@ from costmodel.model.design import Design
 from costmodel.model.networks.state import Weights
 from costmodel.support import plugins, traces
 from costmodel.support.errors import CostModelError
-from costmodel.training.losses import LOSSES
+from costmodel.training.losses import LOSSES, UNSCALED_LABELS, UNSCALED_SCORES
 from costmodel.training.recipe import TIME_LOSS
 
 _WARM_UP_SHARE = 0.05
@@ -112,13 +112,12 @@ class Learner(NamedTuple):
         where = jnp.asarray(batch.where)
         if self.loss == TIME_LOSS:
             return _time_loss(scores, batch, settings) / settings.huber_delta
-        if not self.design.network.timed:
-            is_shipped_rank_loss = self.loss in LOSSES and self.loss != "regression"
-            sharpness = settings.sharpness if is_shipped_rank_loss else 1.0
-            return self._list_loss(scores * sharpness, jnp.asarray(batch.labels), where)
-        sharpness = 1.0 if self.loss == "regression" else settings.sharpness
+        sharpness = 1.0 if self.loss in UNSCALED_SCORES else settings.sharpness
         labels = jnp.asarray(batch.labels)
-        if self.loss != "top_heavy":  # it weights a pair by the time that the wrong order would really cost
+        if not self.design.network.timed:
+            is_shipped = self.loss in LOSSES
+            return self._list_loss(scores * (sharpness if is_shipped else 1.0), labels, where)
+        if self.loss not in UNSCALED_LABELS:
             log_times = -jnp.log(labels)
             labels = jnp.exp(-jnp.minimum(log_times / batch.gap, _LARGEST_EXPONENT))
         ranking = self._list_loss(scores * sharpness / batch.gap, labels, where)
