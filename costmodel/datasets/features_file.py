@@ -78,4 +78,4 @@ def _write_padded(packed: IO[bytes], mask: np.ndarray, columns: int, file: IO[by
         rows = np.frombuffer(packed.read(int(real.sum()) * columns * _FLOAT.itemsize), np.float32)
         padded = np.zeros((*real.shape, columns), _FLOAT)
         padded[real] = rows.reshape(-1, columns)
-        file.write(padded.tobytes())
+        file.write(padded.data)

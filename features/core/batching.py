@@ -131,7 +131,7 @@ def in_chunks(
     return map_chunks(run, total, size)
 
 
-def calling_threads() -> int:
+def _calling_threads() -> int:
     """How many threads it takes to keep the device busy. On a CPU, one of them is usually waiting for Python."""
     return usable_cores() + 1 if jax.default_backend() == "cpu" else 2
 
@@ -152,6 +152,6 @@ def map_chunks(run: Callable[[slice], Result], total: int, size: int) -> Result:
         for whole, array in zip(jax.tree.leaves(joined), jax.tree.leaves(result)):
             whole[part] = np.asarray(array)[: total - start]
 
-    with ThreadPoolExecutor(calling_threads()) as threads:
+    with ThreadPoolExecutor(_calling_threads()) as threads:
         list(threads.map(fill, range(0, total, size)))
     return joined

@@ -3,14 +3,13 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 
-from costmodel.features.core.batching import calling_threads, chunk_in_cache
+from costmodel.features.core.batching import chunk_in_cache
 from costmodel.lowering.tabulation.tables import Bucket, covering, layout_of
 from costmodel.lowering.tabulation.tabulate import FamilyTables, GivenRows, ScheduleTables, side_by_side
 
@@ -96,36 +95,21 @@ def _cells(bucket: Bucket) -> int:
     return layout_of(bucket).size
 
 
-class _Chunk(NamedTuple):
-    """The schedules of one call: the number of those before them, and their tables."""
-
-    start: int
-    families: list[FamilyTables]
-
-
 def over_families(
     function: Callable[[ScheduleTables], Result], families: Iterable[FamilyTables], bucket: Bucket, given: GivenRows
 ) -> Result:
     """The function's results for all the families' schedules in order, as NumPy arrays with a row for each.
 
-    Other threads run the function, while this one takes the next family from `families`.
+    JAX dispatches each call and returns at once, so XLA runs while Python takes the next family from `families`.
     """
     size = _chunk_size(bucket)
-    chunks = _chunks((family.padded(bucket) for family in families), size)
-
-    def launch(chunk: _Chunk) -> Result:
-        given_rows = {name: rows[chunk.start : chunk.start + size] for name, rows in given.items()}
-        return function(side_by_side(chunk.families, size, given_rows))
-
-    def fetch(chunk: _Chunk, result: Result) -> Result:
-        schedules = sum(family.size for family in chunk.families)
-        return jax.tree.map(lambda array: np.asarray(array)[:schedules], result)
-
-    first = next(chunks)
-    launched = launch(first)  # alone, so that only one thread compiles
-    with ThreadPoolExecutor(max(calling_threads() - 1, 1)) as threads:  # this thread is busy with lowering
-        others = list(threads.map(lambda chunk: fetch(chunk, launch(chunk)), chunks))
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), fetch(first, launched), *others)
+    results = []
+    total = 0
+    for chunk in _chunks((family.padded(bucket) for family in families), size):
+        given_rows = {name: rows[total : total + size] for name, rows in given.items()}
+        results.append(function(side_by_side(chunk, size, given_rows)))
+        total += sum(family.size for family in chunk)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:total], *results)
 
 
 def while_lowering(
@@ -174,22 +158,22 @@ def _chunk_size(bucket: Bucket) -> int:
     return 1 << (size.bit_length() - 1)
 
 
-def _chunks(families: Iterable[FamilyTables], size: int) -> Iterator[_Chunk]:
+def _chunks(families: Iterable[FamilyTables], size: int) -> Iterator[list[FamilyTables]]:
     """Cut and group the families, so that each chunk but the last has `size` schedules."""
-    chunk = _Chunk(0, [])
+    chunk: list[FamilyTables] = []
     room = size
     for family in families:
         start = 0
         while start < family.size:
             piece = family._replace(values=family.values[:, start : start + room])
-            chunk.families.append(piece)
+            chunk.append(piece)
             start += piece.size
             room -= piece.size
             if not room:
                 yield chunk
-                chunk = _Chunk(chunk.start + size, [])
+                chunk = []
                 room = size
-    if chunk.families:
+    if chunk:
         yield chunk
 
 
