@@ -11,7 +11,7 @@ import numpy as np
 
 from costmodel.features.core.batching import chunk_in_cache
 from costmodel.lowering.tabulation.tables import Bucket, covering, layout_of
-from costmodel.lowering.tabulation.tabulate import FamilyTables, GivenRows, ScheduleTables, side_by_side
+from costmodel.lowering.tabulation.tabulate import FamilyTables, GivenRows, ScheduleTables, empty_cells, side_by_side
 
 Result = TypeVar("Result")
 
@@ -105,9 +105,10 @@ def over_families(
     size = _chunk_size(bucket)
     results = []
     total = 0
-    for chunk in _chunks((family.padded(bucket) for family in families), size):
+    chunks = _chunks((family.padded(bucket) for family in families), size)
+    for chunk, cells in zip(chunks, empty_cells(bucket, size)):
         given_rows = {name: rows[total : total + size] for name, rows in given.items()}
-        results.append(function(side_by_side(chunk, size, given_rows)))
+        results.append(function(side_by_side(chunk, cells, given_rows)))
         total += sum(family.size for family in chunk)
     return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:total], *results)
 

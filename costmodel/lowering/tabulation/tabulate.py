@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import jax
 
 _CACHE_LINE_BYTES = 64
+_ALLOCATION_BYTES = 16 << 20
 
 GivenRows: TypeAlias = dict[str, "np.ndarray | jax.Array"]
 """The rows `[schedule, row, column]` of each feature set that is computed from sketches and not from tables."""
@@ -197,9 +198,9 @@ def all_lowered(
     return np.concatenate([placed.positions for placed in largest_first]), all_tables()
 
 
-def side_by_side(parts: Sequence[FamilyTables], size: int, given: GivenRows) -> ScheduleTables:
-    """Join the tables of families that share a bucket, and repeat the last schedule until there are `size`."""
-    cells = _aligned(len(parts[0].cells), size)
+def side_by_side(parts: Sequence[FamilyTables], cells: np.ndarray, given: GivenRows) -> ScheduleTables:
+    """Join the tables of families that share a bucket in `cells`, and repeat the last schedule until that is full."""
+    _, size = cells.shape
     end = 0
     for part in parts:
         start, end = end, end + part.size
@@ -209,9 +210,16 @@ def side_by_side(parts: Sequence[FamilyTables], size: int, given: GivenRows) -> 
     return ScheduleTables(parts[0].bucket, cells, resized)
 
 
-def _aligned(rows: int, columns: int) -> np.ndarray:
-    """An empty float32 array that starts on a cache line, so that JAX on a CPU takes it without a copy."""
-    size = 4 * rows * columns
-    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE_BYTES
-    return memory[start : start + size].view(np.float32).reshape(rows, columns)
+def empty_cells(bucket: Bucket, size: int) -> Iterator[np.ndarray]:
+    """Endless empty arrays `[cell, schedule]`. Each starts on a cache line, so JAX on a CPU takes it without a copy.
+
+    They are cut from large allocations. Each small one would get fresh pages, which cost more than filling them.
+    """
+    cells = layout_of(bucket).size
+    length = cells * size * np.dtype(np.float32).itemsize
+    pitch = length + -length % _CACHE_LINE_BYTES
+    while True:
+        memory = np.empty(max(pitch + _CACHE_LINE_BYTES, _ALLOCATION_BYTES), np.uint8)
+        first = -memory.ctypes.data % _CACHE_LINE_BYTES
+        for start in range(first, len(memory) - length, pitch):
+            yield memory[start : start + length].view(np.float32).reshape(cells, size)
