@@ -133,7 +133,8 @@ def _made(digest: str, make: Callable[[], Result]) -> Result:
 
 @functools.cache
 def _memory(folder: Path) -> Callable[[str, Callable[[], Result]], Result]:
-    memory = joblib.Memory(folder, compress=1, verbose=0)  # compression brings a checksum
+    # Compression brings a checksum. joblib's reader of zlib never returns from a file that has bytes past its end.
+    memory = joblib.Memory(folder, compress=("xz", 1), verbose=0)
     cached = memory.cache(_made, ignore=["make"])
     cached._name = __name__  # the logger on which joblib reports a damaged entry, with a traceback
     logging.getLogger(__name__).setLevel(logging.ERROR)

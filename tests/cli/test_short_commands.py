@@ -23,6 +23,8 @@ def rank(measured, tmp_path_factory):
     """Ranks a log with a cache of its own, and returns the scores and the standard error."""
     home = tmp_path_factory.mktemp("home")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    # With the tests' XLA_FLAGS, the network compiles in about the least time for which a command keeps a program.
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     words = ["rank", STORED, measured / "epyc-zen3/log.json", "--tasks", measured / "tasks.pkl", "--json"]
 
     def run():
@@ -32,6 +34,7 @@ def rank(measured, tmp_path_factory):
             capture_output=True,
             text=True,
             check=True,
+            timeout=120,
         )
         return [json.loads(line) for line in done.stdout.splitlines()], done.stderr
 
@@ -54,3 +57,10 @@ def test_damaged_cache_entries_are_made_again_silently(rank):
     damaged = [path.read_bytes() for path in entries]
     assert run() == first
     assert not any(path.read_bytes() == data for path, data in zip(entries, damaged))
+
+
+def test_zeros_that_a_crash_left_after_a_kept_trace_do_no_harm(rank):
+    run, (scores, _), home = rank
+    for path in home.rglob("output.pkl"):
+        path.write_bytes(path.read_bytes() + bytes(50))
+    assert run()[0] == scores
