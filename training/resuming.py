@@ -62,7 +62,8 @@ def features_to_load(features: Features, stored: Features | None, output: PathLi
     if all(version == VERSION for version in versions):
         return features
     is_as_old = stored is not None and stored.columns == migrations.VERSION_1_COLUMNS
-    return features.changed(columns=migrations.VERSION_1_COLUMNS if is_as_old else (), revision=1)
+    columns = migrations.VERSION_1_COLUMNS if is_as_old else ()
+    return features.changed(columns=columns, revision=1)
 
 
 def resumed(inputs: RunInputs, checkpoints: Checkpoints | None) -> tuple[RunInputs, Checkpoint | None]:

@@ -115,8 +115,9 @@ class Learner(NamedTuple):
         sharpness = 1.0 if self.loss in UNSCALED_SCORES else settings.sharpness
         labels = jnp.asarray(batch.labels)
         if not self.design.network.timed:
-            is_shipped = self.loss in LOSSES
-            return self._list_loss(scores * (sharpness if is_shipped else 1.0), labels, where)
+            if self.loss in LOSSES:  # a researcher's loss gets the scores as they are
+                scores = scores * sharpness
+            return self._list_loss(scores, labels, where)
         if self.loss not in UNSCALED_LABELS:
             log_times = -jnp.log(labels)
             labels = jnp.exp(-jnp.minimum(log_times / batch.gap, _LARGEST_EXPONENT))

@@ -158,7 +158,8 @@ def train(
     recipe = recipe_for(config, sources.kind)
     start = None if init is None else load_model(init).for_kind(sources.kind)
     stored = sources.stored_features
-    features = features_to_load(start.features if start else recipe.read.at_revision_of(stored), stored, output)
+    wanted = start.features if start else recipe.read.at_revision_of(stored)
+    features = features_to_load(wanted, stored, output)
     fixed = sources.fixed_features
     if fixed is not None and not fixed.holds(features):
         features = fixed  # `fit` then adapts the recipe, or refuses

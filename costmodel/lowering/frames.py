@@ -175,7 +175,7 @@ def family_order(state: State, choices: dict[int, Choices], batch: Vectors) -> d
 
     # A stage takes up its own places, and those of all the stages that are computed inside it.
     places = np.full(host.shape, _PLACES_PER_STAGE)
-    hosts = np.flatnonzero(np.bincount(host[host != ROOT])).tolist()
+    hosts = np.unique(host).tolist()
     for row, number in enumerate(numbers):
         if number in hosts:
             places[row] += (places * (host == number)).sum(0)

@@ -137,8 +137,8 @@ def _read_again(data: Dataset, path: str, features: Features, definitions: Defin
         positions = np.searchsorted(table.records["line"], data.records["line"])
         table = table.select(np.minimum(positions, len(table) - 1))
         has_the_same_times = np.array_equal(table.times, data.times, equal_nan=True)
-        lacks_a_definition = data.usable.any() and not table.usable.any()
-        if has_the_same_times and not lacks_a_definition:
+        lost_its_features = data.usable.any() and not table.usable.any()  # as when nothing defines its workloads
+        if has_the_same_times and not lost_its_features:
             return table
     raise CostModelError(
         f"{path}: this model learned from the kernel's graph and not from its source, so the table must be read again, "

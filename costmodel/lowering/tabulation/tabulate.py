@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -211,13 +212,14 @@ def side_by_side(parts: Sequence[FamilyTables], cells: np.ndarray, given: GivenR
 
 
 def empty_cells(bucket: Bucket, size: int) -> Iterator[np.ndarray]:
-    """Endless empty arrays `[cell, schedule]`. Each starts on a cache line, so JAX on a CPU takes it without a copy.
+    """Yield an empty array `[cell, schedule]` for each chunk of `size` schedules, for as long as one is asked for.
 
-    They are cut from large allocations. Each small one would get fresh pages, which cost more than filling them.
+    Each starts on a cache line, so that JAX on a CPU takes it without a copy. They are cut from large allocations,
+    because the page faults of an allocation for each would take longer than filling it.
     """
     cells = layout_of(bucket).size
     length = cells * size * np.dtype(np.float32).itemsize
-    pitch = length + -length % _CACHE_LINE_BYTES
+    pitch = math.ceil(length / _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
     while True:
         memory = np.empty(max(pitch + _CACHE_LINE_BYTES, _ALLOCATION_BYTES), np.uint8)
         first = -memory.ctypes.data % _CACHE_LINE_BYTES

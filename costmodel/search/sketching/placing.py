@@ -199,6 +199,7 @@ class Placer:
         if number in self._long_loops:  # the structure has one loop more than a schedule that does not split
             fused_count[~was_split & (fused_count > self._long_loops[number] + 1)] += 1
 
+        # NumPy converts an enum's member slowly, so it gets the values.
         kinds = np.array([loop.kind.value for loop in stage.loops], np.int8)[:, None].repeat(count, axis=1)
         position = np.arange(len(kinds))[:, None]
         kinds[vectorized & (position == vector_position)] = Annotation.VECTORIZE.value
